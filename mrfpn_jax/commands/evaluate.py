@@ -1,0 +1,93 @@
+"""`eval`: scores a stored checkpoint, on the run's data or on other data."""
+
+import copy
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from mrfpn_jax.commands.resolve import for_classes
+from mrfpn_jax.config.keys import flatten, override
+from mrfpn_jax.config.validation import validated
+from mrfpn_jax.console import say
+from mrfpn_jax.data.catalog import Catalog
+from mrfpn_jax.data.records import Split
+from mrfpn_jax.errors import UserError
+from mrfpn_jax.runs import FREE_KEYS, Run, Workdir
+
+
+def evaluate(
+    path: str | os.PathLike[str],
+    overrides: Mapping[str, Any],
+    checkpoint: str,
+    output: str | os.PathLike[str] | None,
+) -> dict[str, Any]:
+    workdir = Workdir(path)
+    run = workdir.read()
+    config = copy.deepcopy(run.config)
+    override(config, overrides)
+    config = validated(config)
+    if fixed := [
+        key for key in overrides if not key.startswith(("data.", "eval.", "train.precision"))
+    ]:
+        raise UserError(
+            f"{fixed[0]} is fixed by the run. eval takes data.*, eval.* and train.precision."
+        )
+    if output and Path(output, workdir.config_file.name).exists():
+        raise UserError(
+            f"{output} holds a run, whose results would be overwritten. Pick another --output."
+        )
+    split = for_classes(_load_split(config, run, overrides), run.classes, run.class_ids)
+
+    # JAX and its libraries take seconds to import, so mistakes in the data are answered first.
+    from mrfpn_jax.devices import Devices
+    from mrfpn_jax.evaluation.evaluator import Evaluator
+    from mrfpn_jax.models.build import build_detector
+    from mrfpn_jax.models.variables import variable_shapes
+    from mrfpn_jax.training.checkpoints import find_checkpoint, restore
+
+    saved = find_checkpoint(workdir.checkpoints, checkpoint)
+    step, weights = int(saved.name), "ema" if config.train.ema_decay else "model"
+    devices = Devices(config.train.precision)
+    say(f"Devices: {devices}")
+    detector = build_detector(config, devices.dtype)
+    variables = restore(saved, weights, variable_shapes(detector), devices.replicated)
+    evaluator = Evaluator(detector, len(run.classes), split, config, devices)
+    with devices.reusing_memory():
+        results = evaluator.detect(variables)
+    report = evaluator.score(results, step, weights)
+    folder = Path(output) if output else _default_folder(workdir, run, config, split, step)
+    evaluator.write(results, report, folder)
+    say(f"Results are in {folder}")
+    return report
+
+
+def _load_split(config: ConfigDict, run: Run, overrides: Mapping[str, Any]) -> Split:
+    data = config.data
+    catalog = Catalog(data.source, data.tfds_dir)
+    name = data.eval_split
+    if "data.eval_split" not in overrides and overrides.keys() & {"data.source", "data.voc_recipe"}:
+        # Other data keeps the run's split only if that was chosen by hand, and exists there.
+        if "data.eval_split" in run.derived or not catalog.has(name):
+            name = None
+    return catalog.load(name or catalog.default_eval_split(data.voc_recipe))
+
+
+def _default_folder(
+    workdir: Workdir, run: Run, config: ConfigDict, split: Split, step: int
+) -> Path:
+    """The workdir for the run's own final evaluation, and a folder of its own for any other."""
+
+    def identity(config: ConfigDict, labels: str) -> str:
+        values = {key: value for key, value in flatten(config).items() if key not in FREE_KEYS}
+        text = json.dumps([values, labels, config.train.precision], sort_keys=True)
+        return hashlib.sha256(text.encode()).hexdigest()[:8]
+
+    this = identity(config, split.fingerprint())
+    if step == config.train.steps and this == identity(run.config, run.fingerprints["eval"]):
+        return workdir.path
+    return workdir.path / "evaluations" / f"step{step}-{this}"

@@ -1,0 +1,24 @@
+"""`train`: data, run, model, state, steps, evaluations."""
+
+import os
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from mrfpn_jax.commands.resolve import load_splits, resolve_run
+from mrfpn_jax.runs import Workdir
+
+
+def train(config: ConfigDict, path: str | os.PathLike[str]) -> dict[str, Any]:
+    workdir = Workdir(path)
+    stored = workdir.read_if_started()
+    splits = load_splits(config)
+
+    # JAX and its libraries take seconds to import, so mistakes in the data are answered first.
+    from mrfpn_jax.devices import Devices
+    from mrfpn_jax.training.trainer import Trainer
+
+    devices = Devices(config.train.precision)
+    devices.require_even_shares(config.train.batch_size)
+    run = resolve_run(config, splits, workdir, stored)
+    return Trainer(run, splits.train, splits.eval, workdir, devices).train()

@@ -1,0 +1,37 @@
+"""Values that follow from the data, the batch and the run's length, unless they are set.
+
+A long run gets EfficientDet's published values. A short one gets milder ones, because it has
+no time to recover from a long warm-up, stale averages or strong jitter.
+"""
+
+import math
+
+from ml_collections import ConfigDict
+
+from mrfpn_jax.config.keys import fill_unset
+
+
+def derive_length(config: ConfigDict, images: int) -> None:
+    steps = math.ceil(config.train.epochs * images / config.train.batch_size)
+    fill_unset(config, {"train.steps": steps})
+
+
+def derive_schedule(config: ConfigDict, images: int) -> None:
+    """Fills in all that depends on `train.steps`, for a training set of `images`."""
+    batch = config.train.batch_size
+    steps, epoch = config.train.steps, images / batch
+    jitter = min(_ramp(steps / epoch, 25, 100), _ramp(steps, 2_000, 20_000))
+    sgd_rate, adamw_rate = 0.08 * batch / 64, 1e-3 * math.sqrt(batch / 8)
+    derived = {
+        "train.learning_rate": sgd_rate if config.train.optimizer == "sgd" else adamw_rate,
+        "train.warmup_steps": min(max(round(epoch), 500), steps // 10),
+        "train.ema_decay": min(max(1 - 20 / steps, 0.0), 0.9998),
+        "model.bn_momentum": min(max(1 - 30 / steps, 0.9), 0.99),
+        "data.scale_range": (round(0.8 - 0.7 * jitter, 3), round(1.3 + 0.7 * jitter, 3)),
+        "eval.every": max(1000, math.ceil(steps / 10)),
+    }
+    fill_unset(config, derived)
+
+
+def _ramp(value: float, start: float, end: float) -> float:
+    return min(max((value - start) / (end - start), 0.0), 1.0)

@@ -1,0 +1,48 @@
+"""Finding and running config files."""
+
+import os
+import runpy
+import traceback
+from pathlib import Path
+
+from ml_collections import ConfigDict
+
+from mrfpn_jax.errors import UserError, did_you_mean
+
+_PACKAGE = Path(__file__).parents[1]
+
+
+def shipped_configs() -> dict[str, Path]:
+    # A wheel carries the folder inside the package; a checkout has it beside the package.
+    folder = (
+        _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+    )
+    return {path.stem: path for path in sorted(folder.glob("*.py"))}
+
+
+def get_config(name_or_file: str | os.PathLike[str]) -> ConfigDict:
+    """A shipped config by name, or the result of `get_config()` in a Python file."""
+    path = _find(Path(name_or_file).expanduser())
+    try:
+        config = runpy.run_path(str(path))["get_config"]()
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(path)]
+        if isinstance(error, KeyError) and not lines:
+            raise UserError(f"{path} must define get_config().") from None
+        raise UserError(f"{path}{''.join(lines[-1:])}: {type(error).__name__}: {error}") from error
+    if not isinstance(config, ConfigDict):
+        raise UserError(f"get_config() in {path} must end with `return config`.")
+    return config.lock()
+
+
+def _find(given: Path) -> Path:
+    if given.is_file():
+        return given
+    shipped = shipped_configs()
+    # "configs/NAME.py" works outside the checkout too.
+    if given.stem in shipped and given in (Path(given.stem), Path("configs", f"{given.stem}.py")):
+        return shipped[given.stem]
+    raise UserError(
+        f"{given} is neither a file nor a shipped config. {did_you_mean(given.stem, shipped)}"
+    )

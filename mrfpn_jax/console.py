@@ -1,0 +1,17 @@
+"""Progress and notices. They go to stderr, since stdout is for results."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from tqdm import tqdm
+
+
+def say(message: str) -> None:
+    tqdm.write(message, file=sys.stderr)
+
+
+def progress(iterable: Iterable[Any] | None = None, **options: Any) -> tqdm:
+    # A log file keeps every redraw, so it gets few.
+    interval = 0.2 if sys.stderr.isatty() else 10.0
+    return tqdm(iterable, file=sys.stderr, mininterval=interval, dynamic_ncols=True, **options)

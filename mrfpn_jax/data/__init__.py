@@ -1,0 +1,1 @@
+"""Sources, to one record type, to augmented batches of a fixed shape."""

@@ -1,0 +1,67 @@
+"""Placing a picture and its boxes on a canvas of fixed size."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+# Less than this of a box, in pixels of the canvas, is not an object any more.
+_MIN_SIDE = 0.01
+
+
+class Placement(NamedTuple):
+    """Mirror if `flip`, resize to `size`, then put pixel `offset` at the canvas's top left."""
+
+    size: tuple[int, int]
+    offset: tuple[int, int] = (0, 0)
+    flip: bool = False
+
+
+def fit(picture: tuple[int, ...], canvas: tuple[int, int], zoom: float = 1.0) -> Placement:
+    """The largest size that shows the whole picture undistorted, times `zoom`."""
+    scale = zoom * min(canvas[0] / picture[0], canvas[1] / picture[1])
+    return Placement((max(round(picture[0] * scale), 1), max(round(picture[1] * scale), 1)))
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """EfficientDet's flip, scale jitter and crop."""
+
+    scale_range: tuple[float, float]
+    flip: bool = True
+
+    def draw(
+        self, picture: tuple[int, ...], canvas: tuple[int, int], random: np.random.Generator
+    ) -> Placement:
+        size = fit(picture, canvas, random.uniform(*self.scale_range)).size
+        top, left = random.integers(np.maximum(np.subtract(size, canvas), 0) + 1).tolist()
+        return Placement(size, (top, left), self.flip and random.random() < 0.5)
+
+
+def place_image(
+    image: np.ndarray, placement: Placement, canvas: tuple[int, int]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The canvas, and the height and width of the picture on it."""
+    (height, width), (top, left) = placement.size, placement.offset
+    # Bilinear sampling skips pixels once it shrinks by more than half.
+    method = cv2.INTER_AREA if 2 * width < image.shape[1] else cv2.INTER_LINEAR
+    image = cv2.resize(image, (width, height), interpolation=method)
+    if placement.flip:
+        image = cv2.flip(image, 1)
+    image = image[top : top + canvas[0], left : left + canvas[1]]
+    placed = np.zeros((*canvas, 3), np.uint8)
+    placed[: image.shape[0], : image.shape[1]] = image
+    return placed, np.array(image.shape[:2], np.int32)
+
+
+def place_boxes(
+    boxes: np.ndarray, picture: tuple[int, ...], placement: Placement, canvas: tuple[int, int]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The boxes in canvas pixels, clipped to the picture, and which of them still show."""
+    size, offset = np.array(placement.size[::-1]), np.array(placement.offset[::-1])
+    corners = boxes.reshape(-1, 2, 2) * size / (picture[1], picture[0])
+    if placement.flip:
+        corners[:, :, 0] = size[0] - corners[:, ::-1, 0]
+    corners = np.clip(corners - offset, 0, np.minimum(size - offset, canvas[::-1]))
+    return corners.reshape(-1, 4), (corners[:, 1] - corners[:, 0] > _MIN_SIDE).all(1)

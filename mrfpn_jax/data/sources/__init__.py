@@ -1,0 +1,1 @@
+"""One reader for each format. Nothing outside this package knows a format."""

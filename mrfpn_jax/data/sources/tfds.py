@@ -1,0 +1,159 @@
+"""VOC and COCO as tensorflow-datasets prepared them. Reading needs no TensorFlow."""
+
+import hashlib
+import io
+import json
+import os
+import re
+import shlex
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from mrfpn_jax.console import progress
+from mrfpn_jax.data.images import stored_size
+from mrfpn_jax.data.records import Objects, Source, Split
+from mrfpn_jax.data.sources.voc import from_inclusive_pixels
+from mrfpn_jax.errors import UserError
+from mrfpn_jax.files import cache_folder, write_atomically
+
+PREFIX = "tfds:"
+CLASS_COUNTS = {"coco/2014": 80, "coco/2017": 80, "voc/2007": 20, "voc/2012": 20}
+# The records number COCO's classes from 0, in the order of these ids.
+COCO_IDS = tuple(sorted(set(range(1, 91)) - {12, 26, 29, 30, 45, 66, 68, 69, 71, 83}))
+_INDEX_VERSION = 1
+
+
+def dataset_name(source: str) -> str:
+    name = source.removeprefix(PREFIX)
+    if name not in CLASS_COUNTS:
+        known = ", ".join(PREFIX + known for known in CLASS_COUNTS)
+        raise UserError(f"{source} cannot be read. Choose from: {known}.")
+    return name
+
+
+def data_folder(tfds_dir: str | None) -> epath.Path:
+    return epath.Path(
+        tfds_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
+    ).expanduser()
+
+
+def prepared_folder(name: str, tfds_dir: str | None) -> epath.Path | None:
+    """The newest complete version of a data set, if there is one."""
+    folders = [info.parent for info in (data_folder(tfds_dir) / name).glob("*/dataset_info.json")]
+    versions = {
+        tuple(map(int, folder.name.split("."))): folder
+        for folder in folders
+        if re.fullmatch(r"\d+\.\d+\.\d+", folder.name)
+    }
+    if not versions:
+        return None
+    folder = versions[max(versions)]
+    found = _info(folder).get("fileFormat", "tfrecord")
+    if found != "array_record":
+        raise UserError(
+            f"{folder} holds {found} files, and training needs the random access of array_record. "
+            "Prepare a copy in another folder, and train with the same data.tfds_dir:\n"
+            + _prepare_commands([name], f"{data_folder(tfds_dir)}_array_record")
+        )
+    return folder
+
+
+def _info(folder: epath.Path) -> dict[str, Any]:
+    return json.loads((folder / "dataset_info.json").read_bytes())
+
+
+def _prepare_commands(names: Sequence[str], tfds_dir: str) -> str:
+    source = "+".join(PREFIX + name for name in names)
+    return (
+        "  pip install '.[prepare]'    # in the checkout; adds TensorFlow\n"
+        f"  python -m mrfpn_jax.main prepare {source} --config.data.tfds_dir={shlex.quote(tfds_dir)}"
+    )
+
+
+def require_prepared(sources: Sequence[str], tfds_dir: str | None) -> None:
+    names = [dataset_name(source) for source in sources]
+    if missing := [name for name in names if prepared_folder(name, tfds_dir) is None]:
+        folder = str(data_folder(tfds_dir))
+        raise UserError(
+            f"{' and '.join(missing)} not found in {folder}. To download and prepare it there, run:\n"
+            f"{_prepare_commands(missing, folder)}\n"
+            "Or point --config.data.tfds_dir at a prepared copy, or --config.data.source at a "
+            "COCO or VOC folder."
+        )
+
+
+def source(given: str, tfds_dir: str | None) -> Source:
+    name = dataset_name(given)
+    folder = prepared_folder(name, tfds_dir)
+    assert folder is not None, "require_prepared comes first"
+    year = int(name[-4:]) if name.startswith("voc") else None
+    splits = [split["name"] for split in _info(folder)["splits"]]
+    return Source(name, {split: partial(_read, folder, split, year) for split in splits}, year)
+
+
+def _read(folder: epath.Path, split: str, voc_year: int | None) -> Split:
+    import tensorflow_datasets as tfds  # slow to import
+
+    builder = tfds.builder_from_directory(folder)
+    shards = builder.info.splits[split].filepaths
+    if missing := [shard.name for shard in shards if not shard.exists()]:
+        raise UserError(f"{folder} lacks {missing[0]}. Delete that folder and prepare it again.")
+    records = builder.as_data_source(split, decoders={"image": tfds.decode.SkipDecoding()})
+
+    # The records hold no image sizes, so the index costs a pass over all of them.
+    stamps = [(str(shard), shard.stat().length, shard.stat().mtime) for shard in shards]
+    key = hashlib.sha256(json.dumps([_INDEX_VERSION, _info(folder), stamps]).encode()).hexdigest()
+    cache = cache_folder() / "tfds" / f"{key}.npz"
+    if not cache.exists():
+        archive = io.BytesIO()
+        np.savez(archive, allow_pickle=False, **_index(records, split, is_voc=voc_year is not None))
+        write_atomically(cache, archive.getvalue())
+    with np.load(cache) as index:
+        ids, files, sizes, rows = (index[name] for name in ("ids", "files", "sizes", "rows"))
+
+    return Split(
+        name=split,
+        classes=tuple(builder.info.features["objects"]["label"].names),
+        class_ids=None if voc_year else COCO_IDS,
+        image_ids=ids.tolist(),
+        files=[f"{folder}/{file}" for file in files],
+        sizes=sizes,
+        objects=Objects.from_rows(rows),
+        read=lambda position: records[position]["image"],
+        labelled=len(rows) > 0,
+        voc_year=voc_year,
+    )
+
+
+def _index(records: Any, split: str, is_voc: bool) -> dict[str, np.ndarray]:
+    ids, files, sizes, tables = [], [], [], []
+    for position in progress(range(len(records)), desc=f"Indexing {split}, once", unit="image"):
+        record = records[position]
+        file, objects = record["image/filename"].decode(), record["objects"]
+        height, width = stored_size(record["image"])
+        files.append(file)
+        sizes.append((height, width))
+        ids.append(file.rpartition(".")[0] if is_voc else int(record["image/id"]))
+        # Stored as float32 fractions in yxyx order. Labels have two decimals at most.
+        fractions = np.asarray(objects["bbox"], np.float64).reshape(-1, 4)[:, [1, 0, 3, 2]]
+        boxes = np.round(fractions * (width, height, width, height), 2)
+        table = np.zeros((len(boxes), 9))
+        table[:, 0], table[:, 5] = position, objects["label"]
+        if is_voc:
+            table[:, 1:5] = from_inclusive_pixels(boxes)
+            table[:, 6], table[:, 8] = np.nan, objects["is_difficult"]
+        else:
+            # tfds cuts areas to integers. Half a pixel keeps 1024.7 out of "small".
+            table[:, 1:5] = boxes
+            table[:, 6], table[:, 7] = np.add(objects["area"], 0.5), objects["is_crowd"]
+        tables.append(table)
+    return {
+        "ids": np.array(ids),
+        "files": np.array(files),
+        "sizes": np.array(sizes, np.int32),
+        "rows": np.concatenate(tables),
+    }

@@ -1,0 +1,92 @@
+"""The devices of this host, as one data-parallel mesh."""
+
+import ctypes
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+from mrfpn_jax.errors import UserError
+from mrfpn_jax.files import cache_folder
+from mrfpn_jax.structures import Tree
+
+BATCH_AXIS = "batch"
+_FIRST_CUDA_WITH_BFLOAT16 = 8.0
+_COMPILE_CACHE_BYTES = 4 * 2**30
+# glibc's mallopt parameters, and values like those it settles on by itself.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_USUAL_MALLOC = {_M_MMAP_MAX: 65536, _M_MMAP_THRESHOLD: 32 * 2**20, _M_TRIM_THRESHOLD: 64 * 2**20}
+
+
+class Devices:
+    def __init__(self, precision: str = "auto") -> None:
+        _configure_jax()
+        first = jax.devices()[0]
+        self.count: int = jax.device_count()
+        self.kind: str = first.device_kind
+        self.is_cpu: bool = first.platform == "cpu"
+        self.mesh = jax.make_mesh((self.count,), (BATCH_AXIS,), axis_types=(AxisType.Auto,))
+        self.replicated = NamedSharding(self.mesh, PartitionSpec())
+        self.sharded = NamedSharding(self.mesh, PartitionSpec(BATCH_AXIS))
+        self.dtype = jnp.dtype(best_precision(first) if precision == "auto" else precision)
+        # XLA's default of 256 bits leaves half of each AVX-512 register unused.
+        self.compiler_options = {"xla_cpu_prefer_vector_width": 512} if self.is_cpu else None
+
+    def __str__(self) -> str:
+        return f"{self.count} x {self.kind}, {self.dtype.name}"
+
+    def require_even_shares(self, batch_size: int) -> None:
+        if batch_size % self.count:
+            lower = batch_size // self.count * self.count
+            fits = " or ".join(str(size) for size in (lower, lower + self.count) if size)
+            raise UserError(
+                f"train.batch_size={batch_size} does not divide among {self.count} devices. "
+                f"Set it to {fits}."
+            )
+
+    def shard(self, batch: Tree) -> Tree:
+        return jax.device_put(batch, self.sharded)
+
+    def replicate(self, tree: Tree) -> Tree:
+        return jax.device_put(tree, self.replicated)
+
+    @contextmanager
+    def reusing_memory(self) -> Iterator[None]:
+        """On the CPU, keeps a step's scratch memory for the next step.
+
+        glibc returns large blocks to the kernel, and faulting them in again costs as much as
+        the step itself.
+        """
+        if not self.is_cpu or platform.libc_ver()[0] != "glibc":
+            yield
+            return
+        libc = ctypes.CDLL(None)
+        libc.malloc_trim(0)  # what compiling left behind
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+        try:
+            yield
+        finally:
+            for parameter, value in _USUAL_MALLOC.items():
+                libc.mallopt(parameter, value)
+            libc.malloc_trim(0)
+
+
+def best_precision(device: Any) -> str:
+    """bfloat16 where the hardware multiplies in it. On a CPU, XLA emulates it, slowly."""
+    capability = getattr(device, "compute_capability", "0")
+    # AMD's GPUs give a name here, such as gfx942.
+    is_recent_cuda = capability[0].isdigit() and float(capability) >= _FIRST_CUDA_WITH_BFLOAT16
+    return "bfloat16" if device.platform == "tpu" or is_recent_cuda else "float32"
+
+
+def _configure_jax() -> None:
+    # Runs CPU programs on the calling thread: glibc keeps large blocks for the main one alone.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    if jax.config.jax_compilation_cache_dir is None:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "xla"))
+        jax.config.update("jax_compilation_cache_max_size", _COMPILE_CACHE_BYTES)

@@ -1,0 +1,34 @@
+"""The failures that the command line reports without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(ValueError):
+    """A mistake in the config, the data or the workdir. The message names the fix."""
+
+
+class DivergedError(RuntimeError):
+    """Training kept producing non-finite values."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped training, after a checkpoint was saved."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.signal_number = signal_number
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the closest known word, or lists them all."""
+    choices = list(known)
+    closest = difflib.get_close_matches(word, choices, n=1)
+    return f"Did you mean {closest[0]}?" if closest else f"Choose from: {', '.join(choices)}."
+
+
+def some_of(names: Iterable[object], limit: int = 3) -> str:
+    """The first few names, and a count of the rest."""
+    listed = [str(name) for name in names]
+    rest = f" and {len(listed) - limit:,} more" if len(listed) > limit else ""
+    return ", ".join(listed[:limit]) + rest

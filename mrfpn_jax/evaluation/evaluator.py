@@ -1,0 +1,106 @@
+"""One evaluator for every detector: detect, score, write."""
+
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import PartitionSpec
+from ml_collections import ConfigDict
+
+from mrfpn_jax.console import progress
+from mrfpn_jax.data.loader import batches, evaluation_examples
+from mrfpn_jax.data.records import Split
+from mrfpn_jax.devices import BATCH_AXIS, Devices
+from mrfpn_jax.evaluation.coco import METRICS, score_coco
+from mrfpn_jax.evaluation.results import Results, coco_results, write_voc_submission
+from mrfpn_jax.evaluation.voc import score_voc
+from mrfpn_jax.files import write_json
+from mrfpn_jax.models.detectors.base import Detector
+from mrfpn_jax.structures import Detections, Tensor, Tree
+
+EVAL_FILE, DETECTIONS_FILE, SUBMISSION_FILE = "eval.json", "detections.json", "voc_results.tar.gz"
+# Boxes are rounded to this many steps a pixel, which JSON holds exactly: what we score is
+# what we write.
+_PIXEL_STEPS = 128
+
+
+def jit_detect(detector: Detector, devices: Devices) -> Any:
+    """(variables, images, sizes) to detections. Each device works on its own images alone."""
+
+    def detect(variables: Tree, images: Tensor, sizes: Tensor) -> Any:
+        return detector.apply(variables, images, sizes, method="detect")
+
+    split, whole = PartitionSpec(BATCH_AXIS), PartitionSpec()
+    per_device = jax.shard_map(
+        detect, mesh=devices.mesh, in_specs=(whole, split, split), out_specs=split, check_vma=False
+    )
+    return jax.jit(per_device, compiler_options=devices.compiler_options)
+
+
+class Evaluator:
+    """`split` must start with the detector's `class_count` classes: see `Split.with_classes`."""
+
+    def __init__(
+        self,
+        detector: Detector,
+        class_count: int,
+        split: Split,
+        config: ConfigDict,
+        devices: Devices,
+    ) -> None:
+        self.split, self._config, self._devices = split, config, devices
+        self._detect = jit_detect(detector, devices)
+        wanted = min(config.eval.batch_size or config.train.batch_size, len(split))
+        self._batch_size = -(-wanted // devices.count) * devices.count
+        # A class that the split has no id for can be neither scored nor written.
+        ids = (split.class_ids or ())[:class_count]
+        self._reported = [label for label, class_id in enumerate(ids) if class_id is not None]
+
+    def detect(self, variables: Tree) -> Results:
+        data, count = self._config.data, len(self.split)
+        examples = evaluation_examples(self.split, data.image_size, self._batch_size)
+        outputs: list[tuple[Detections, Tensor]] = []
+        with (
+            batches(examples, self._batch_size, self._devices.shard, data.threads) as stream,
+            progress(desc="Evaluating", total=count, unit="image", leave=False) as bar,
+        ):
+            for images, sizes in stream:
+                outputs.append((self._detect(variables, images, sizes), sizes))
+                # Fetch the batch before, while the device works on this one.
+                outputs[-2:-1] = jax.device_get(outputs[-2:-1])
+                bar.update(min(self._batch_size, count - bar.n))
+        found, sizes = jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *outputs)
+        to_original = np.tile((self.split.sizes / sizes)[:, None, ::-1], 2)
+        kept = found.valid & np.isin(found.labels, self._reported)
+        return Results(
+            image=np.nonzero(kept)[0],
+            boxes=np.round((found.boxes * to_original)[kept] * _PIXEL_STEPS) / _PIXEL_STEPS,
+            scores=found.scores[kept].astype(np.float64).round(7),
+            labels=found.labels[kept],
+        )
+
+    def score(self, results: Results, step: int, weights: str) -> dict[str, Any]:
+        """The contents of `eval.json`."""
+        split = self.split
+        report = {
+            "step": step,
+            "weights": weights,
+            "pretrained": self._config.model.pretrained,
+            "split": split.name,
+            "images": len(split),
+            "labelled": split.labelled,
+        }
+        if not split.labelled:
+            submission = {"submission": SUBMISSION_FILE} if split.voc_year else {}
+            return {**report, **dict.fromkeys(METRICS), "per_class": {}, **submission}
+        report |= score_coco(results, split)
+        if split.voc_year is not None:
+            report |= score_voc(results, split, self._config.eval.voc_metric)
+        return report
+
+    def write(self, results: Results, report: dict[str, Any], folder: Path) -> None:
+        write_json(folder / DETECTIONS_FILE, coco_results(results, self.split), indent=None)
+        if "submission" in report:
+            write_voc_submission(results, self.split, folder / SUBMISSION_FILE)
+        write_json(folder / EVAL_FILE, report)

@@ -1,0 +1,130 @@
+"""The command line: flags to one command."""
+
+import argparse
+import json
+import signal
+import sys
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+import mrfpn_jax
+from mrfpn_jax.commands.tables import evaluation_table, summary_table
+from mrfpn_jax.config.keys import override
+from mrfpn_jax.config.loading import shipped_configs
+from mrfpn_jax.errors import DivergedError, Interrupted, UserError
+
+_OVERRIDE = "--config."
+_COMMANDS = """commands:
+  train           train, evaluate and save; the same command again resumes (the default)
+  eval            score a checkpoint of --workdir
+  summary         parameters and FLOPs of --config, whole and by part
+  prepare SOURCE  download and prepare tfds data, such as tfds:coco/2017
+
+--config.KEY=VALUE sets any key, as in --config.data.source=my_dataset
+"""
+# The arguments that only some commands take.
+_OPTIONS = {
+    "train": {"config", "workdir"},
+    "eval": {"config", "workdir", "checkpoint", "output"},
+    "summary": {"config", "workdir", "time"},
+    "prepare": {"source", "archives"},
+}
+
+
+def _parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, dict[str, str]]:
+    parser = argparse.ArgumentParser(
+        prog="mrfpn",
+        usage="%(prog)s [COMMAND] [--config=FILE_OR_NAME] [--config.KEY=VALUE ...] [--workdir=DIR]",
+        description=_COMMANDS,
+        epilog="shipped configs:\n"
+        + textwrap.indent(textwrap.fill(", ".join(shipped_configs())), "  "),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("command", nargs="?", default="train", choices=_OPTIONS, help=argparse.SUPPRESS)
+    add("source", nargs="?", help=argparse.SUPPRESS)
+    add("--config", metavar="FILE_OR_NAME", help="a config file, or the name of a shipped one")
+    add("--workdir", metavar="DIR", help="the run's folder (default: runs/CONFIG_NAME)")
+    add("--json", action="store_true", help="print the result as one JSON object")
+    add("--checkpoint", metavar="WHICH", help="eval: last (the default), best, or a step")
+    add("--output", metavar="DIR", help="eval: where to write the results")
+    add("--time", action="store_true", help="summary: also measure FPS and the neck's time")
+    add("--archives", metavar="DIR", help="prepare: a folder of archives already downloaded")
+    add("--version", action="version", version=mrfpn_jax.__version__)
+    flags = dict.fromkeys(a.partition("=")[0] for a in arguments if a.startswith(_OVERRIDE))
+    for flag in flags:
+        add(flag, dest=flag, help=argparse.SUPPRESS)
+    args = parser.parse_intermixed_args(arguments)
+    for option in sorted(set().union(*_OPTIONS.values()) - _OPTIONS[args.command]):
+        if value := getattr(args, option):
+            parser.error(
+                f"{args.command} does not take {value if option == 'source' else '--' + option}"
+            )
+    return args, {flag.removeprefix(_OVERRIDE): getattr(args, flag) for flag in flags}
+
+
+def _workdir(args: argparse.Namespace) -> str:
+    if not (args.workdir or args.config):
+        raise UserError(
+            "Give --config=FILE_OR_NAME or --workdir=RUN. To try it out: --config=quickstart"
+        )
+    return args.workdir or str(Path("runs", Path(args.config).stem))
+
+
+def _config(args: argparse.Namespace, overrides: dict[str, str]) -> ConfigDict:
+    if args.config:
+        config = mrfpn_jax.get_config(args.config)
+    else:
+        from mrfpn_jax.runs import Workdir
+
+        run = Workdir(_workdir(args)).read()
+        config = run.requested_config() if args.command == "train" else run.config
+    override(config, overrides)
+    return config
+
+
+def _run(args: argparse.Namespace, overrides: dict[str, str]) -> tuple[dict[str, Any], str]:
+    """The command's result, and the same as text."""
+    if args.command == "summary":
+        report = mrfpn_jax.summary(_config(args, overrides), args.time)
+        return report, summary_table(report)
+    if args.command == "prepare":
+        from mrfpn_jax.commands.prepare import prepare
+
+        if not args.source or overrides.keys() - {"data.tfds_dir"}:
+            raise UserError("Run it as: prepare tfds:coco/2017 [--config.data.tfds_dir=DIR]")
+        folders = prepare(args.source, overrides.get("data.tfds_dir"), args.archives)
+        return folders, "\n".join(
+            f"{name} is ready in {folder}" for name, folder in folders.items()
+        )
+    if args.command == "eval":
+        report = mrfpn_jax.evaluate(
+            _workdir(args), overrides, args.checkpoint or "last", args.output
+        )
+    else:
+        report = mrfpn_jax.train(_config(args, overrides), _workdir(args))
+    return report, evaluation_table(report)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 2 for a mistake, 1 for divergence, 128 + n after signal n."""
+    args, overrides = _parse(sys.argv[1:] if arguments is None else arguments)
+    try:
+        result, text = _run(args, overrides)
+    except (UserError, DivergedError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+    except KeyboardInterrupt as stop:
+        print(str(stop) or "Stopped.", file=sys.stderr)
+        return 128 + (stop.signal_number if isinstance(stop, Interrupted) else signal.SIGINT)
+    print(json.dumps(result) if args.json else text)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,129 @@
+"""EfficientNet B0 to B6 (Tan and Le, 2019), without the classifier."""
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from mrfpn_jax.models.layers import BatchNorm, Depthwise, Norm, Pointwise, Pyramid, scaled_init
+from mrfpn_jax.ops.activations import swish
+from mrfpn_jax.ops.normalization import at_least_float32
+from mrfpn_jax.ops.padding import Padding, window_pads
+
+# Multipliers of (width, depth).
+SCALING = {
+    "efficientnet_b0": (1.0, 1.0),
+    "efficientnet_b1": (1.0, 1.1),
+    "efficientnet_b2": (1.1, 1.2),
+    "efficientnet_b3": (1.2, 1.4),
+    "efficientnet_b4": (1.4, 1.8),
+    "efficientnet_b5": (1.6, 2.2),
+    "efficientnet_b6": (1.8, 2.6),
+}
+
+
+class _Stage(NamedTuple):
+    blocks: int
+    features: int
+    size: int
+    stride: int
+    expansion: int
+
+
+_STAGES = (
+    _Stage(1, 16, 3, 1, 1),
+    _Stage(2, 24, 3, 2, 6),
+    _Stage(2, 40, 5, 2, 6),
+    _Stage(3, 80, 3, 2, 6),
+    _Stage(3, 112, 5, 1, 6),
+    _Stage(4, 192, 5, 2, 6),
+    _Stage(1, 320, 3, 1, 6),
+)
+_INIT = scaled_init(2.0, "fan_out", "normal")
+_DEPTHWISE_INIT = scaled_init(2.0, "fan_out", "normal", depthwise=True)
+
+
+def _round_channels(channels: float) -> int:
+    """The nearest multiple of 8 that loses at most a tenth."""
+    rounded = max(8, int(channels + 4) // 8 * 8)
+    return rounded + 8 if rounded < 0.9 * channels else rounded
+
+
+class MBConv(nn.Module):
+    """An inverted residual block with squeeze-and-excitation."""
+
+    stage: _Stage
+    padding: Padding
+    norm: Norm
+
+    @nn.compact
+    def __call__(self, x: Array, train: bool, branch_gain: Array | None) -> Array:
+        stage, channels = self.stage, x.shape[-1]
+        biased = partial(Pointwise, kernel_init=_INIT, bias_init=nn.initializers.zeros)
+        y = x
+        if stage.expansion > 1:
+            y = Pointwise(channels * stage.expansion, _INIT, name="expand")(y)
+            y = self.norm(activation=swish, name="expand_norm")(y, train)
+        y = Depthwise(_DEPTHWISE_INIT, stage.size, stage.stride, self.padding, name="depthwise")(y)
+        y = self.norm(activation=swish, name="depthwise_norm")(y, train)
+
+        gate = swish(biased(channels // 4, name="squeeze")(at_least_float32(y).mean((1, 2))))
+        gate = nn.sigmoid(biased(y.shape[-1], name="excite")(gate))
+        y *= gate[:, None, None].astype(y.dtype)
+
+        y = Pointwise(stage.features, _INIT, name="project")(y)
+        y = self.norm(name="project_norm")(y, train)
+        if stage.stride > 1 or channels != stage.features:
+            return y
+        if branch_gain is not None:
+            y *= branch_gain[:, None, None, None].astype(y.dtype)
+        return x + y
+
+
+class EfficientNet(nn.Module):
+    """Gives levels 3 to 5. Training with `stochastic_depth` needs a "dropout" random key."""
+
+    width: float = 1.0
+    depth: float = 1.0
+    padding: Padding = "same"
+    stochastic_depth: float = 0.0
+    norm: Norm = BatchNorm
+
+    @nn.compact
+    def __call__(self, images: Array, train: bool = False) -> Pyramid:
+        x = nn.Conv(
+            _round_channels(32 * self.width),
+            (3, 3),
+            strides=2,
+            padding=window_pads(images.shape, 3, 2, self.padding),
+            use_bias=False,
+            kernel_init=_INIT,
+            dtype=images.dtype,
+            name="stem",
+        )(images)
+        x = self.norm(activation=swish, name="stem_norm")(x, train)
+
+        depths = [math.ceil(stage.blocks * self.depth) for stage in _STAGES]
+        gains = iter(self._branch_gains(sum(depths), len(images), train))
+        pyramid, level = {}, 1
+        for index, (stage, blocks) in enumerate(zip(_STAGES, depths, strict=True)):
+            level += stage.stride // 2
+            stage = stage._replace(features=_round_channels(stage.features * self.width))
+            for block in range(blocks):
+                layer = MBConv(stage, self.padding, self.norm, name=f"stage{index}_block{block}")
+                x = layer(x, train, next(gains))
+                stage = stage._replace(stride=1)
+            pyramid[level] = x
+        return {level: pyramid[level] for level in (3, 4, 5)}
+
+    def _branch_gains(self, blocks: int, batch: int, train: bool) -> list[Array | None]:
+        """Stochastic depth: block i of n is dropped, per image, with probability rate * i / n."""
+        if not (train and self.stochastic_depth):
+            return [None] * blocks
+        survival = 1 - self.stochastic_depth * jnp.arange(blocks)[:, None] / blocks
+        kept = jax.random.bernoulli(self.make_rng("dropout"), survival, (blocks, batch))
+        return list(kept / survival)

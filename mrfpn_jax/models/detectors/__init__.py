@@ -1,0 +1,1 @@
+"""Detectors: a backbone, a neck and a head, with their loss and decoding."""

@@ -1,0 +1,44 @@
+"""What the trainer and the evaluator know of a detector."""
+
+from typing import ClassVar
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from mrfpn_jax.structures import Batch, Detections
+
+Colour = tuple[float, float, float]
+
+
+class Detector(nn.Module, kw_only=True):
+    """Call `loss` and `detect` through `apply`. `init` takes normalised images."""
+
+    pixel_mean: Colour = (0.485, 0.456, 0.406)
+    pixel_std: Colour = (0.229, 0.224, 0.225)
+    dtype: DTypeLike = jnp.float32
+
+    scored_on: ClassVar[str] = "boxes"
+
+    def loss(self, batch: Batch) -> dict[str, Array]:
+        """Named scalars that add up to the loss. Updates "batch_stats"; may draw "dropout"."""
+        raise NotImplementedError
+
+    def detect(self, images: Array, sizes: Array) -> Detections:
+        """Detections for uint8 canvases [B, H, W, 3] whose pictures have `sizes` [B, 2]."""
+        raise NotImplementedError
+
+    @staticmethod
+    def is_decayed(path: tuple[str, ...]) -> bool:
+        """Whether weight decay applies to the parameter at `path`."""
+        return path[-1] == "kernel"
+
+    @nn.nowrap
+    def normalized(self, images: Array, sizes: Array) -> Array:
+        """Standardised pixels, with exact zeros outside each picture."""
+        rows = jnp.arange(images.shape[1])[:, None] < sizes[:, 0, None, None]
+        columns = jnp.arange(images.shape[2]) < sizes[:, 1, None, None]
+        mean, std = 255 * jnp.array(self.pixel_mean), 255 * jnp.array(self.pixel_std)
+        pixels = (images.astype(mean.dtype) - mean) * (1 / std)
+        return jnp.where((rows & columns)[..., None], pixels, 0).astype(self.dtype)

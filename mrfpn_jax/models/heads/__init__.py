@@ -1,0 +1,1 @@
+"""Heads: a pyramid to predictions at every cell."""

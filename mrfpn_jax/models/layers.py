@@ -1,0 +1,81 @@
+"""The layers that backbones, necks and heads share."""
+
+from collections.abc import Callable, Mapping
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array
+from jax.nn.initializers import Initializer
+
+from mrfpn_jax.ops.depthwise import depthwise_conv
+from mrfpn_jax.ops.normalization import Activation, batch_norm, identity, normalize
+from mrfpn_jax.ops.padding import Padding
+
+# Level n holds an NHWC map of stride 2**n.
+Pyramid = Mapping[int, Array]
+
+
+def scaled_init(scale: float, mode: str, distribution: str, depthwise: bool = False) -> Initializer:
+    """Variance scaling. A depthwise filter [k, k, C] has a fan of k² on both sides."""
+    axes = {"in_axis": (0, 1), "out_axis": (0, 1), "batch_axis": 2} if depthwise else {}
+    return nn.initializers.variance_scaling(scale, mode, distribution, **axes)
+
+
+class Pointwise(nn.Module):
+    """A 1x1 convolution, as a plain matrix product."""
+
+    features: int
+    kernel_init: Initializer
+    bias_init: Initializer | None = None
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.features), jnp.float32)
+        y = x.reshape(-1, x.shape[-1]) @ kernel.astype(x.dtype)
+        if self.bias_init is not None:
+            y += self.param("bias", self.bias_init, (self.features,), jnp.float32).astype(x.dtype)
+        return y.reshape(*x.shape[:-1], self.features)
+
+
+class Depthwise(nn.Module):
+    kernel_init: Initializer
+    size: int = 3
+    stride: int = 1
+    padding: Padding = "same"
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        shape = (self.size, self.size, x.shape[-1])
+        kernel = self.param("kernel", self.kernel_init, shape, jnp.float32)
+        return depthwise_conv(x, kernel.astype(x.dtype), self.stride, self.padding)
+
+
+class BatchNorm(nn.Module):
+    """Batch normalisation and an activation. Statistics are float32, over the global batch."""
+
+    momentum: float = 0.99
+    epsilon: float = 1e-3
+    activation: Activation = identity
+
+    @nn.compact
+    def __call__(self, x: Array, train: bool, input_bias: Array | float = 0.0) -> Array:
+        """Normalises `x + input_bias`. That bias only moves the mean, so it is never added."""
+        shape = x.shape[-1:]
+        scale = self.param("scale", nn.initializers.ones, shape, jnp.float32)
+        bias = self.param("bias", nn.initializers.zeros, shape, jnp.float32)
+        mean = self.variable("batch_stats", "mean", jnp.zeros, shape, jnp.float32)
+        variance = self.variable("batch_stats", "var", jnp.ones, shape, jnp.float32)
+        if not train:
+            centre = mean.value - input_bias
+            return normalize(x, centre, variance.value, scale, bias, self.epsilon, self.activation)
+        y, batch_mean, batch_variance = batch_norm(x, scale, bias, self.epsilon, self.activation)
+        if not self.is_initializing():
+            count = x.size // x.shape[-1]
+            unbiased = batch_variance * (count / max(count - 1, 1))
+            mean.value += (1 - self.momentum) * (batch_mean + input_bias - mean.value)
+            variance.value += (1 - self.momentum) * (unbiased - variance.value)
+        return y
+
+
+# BatchNorm with its momentum and epsilon bound.
+Norm = Callable[..., BatchNorm]

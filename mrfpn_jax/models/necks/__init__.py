@@ -1,0 +1,1 @@
+"""Necks: a pyramid to a pyramid."""

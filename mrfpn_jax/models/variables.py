@@ -1,0 +1,27 @@
+"""A detector's variables: their shapes, and their first values."""
+
+import jax
+import jax.numpy as jnp
+
+from mrfpn_jax.models.detectors.base import Detector
+from mrfpn_jax.structures import Tree
+
+# No weight's shape depends on the image size.
+_PROBE = jax.ShapeDtypeStruct((1, 128, 128, 3), jnp.float32)
+
+
+def variable_shapes(detector: Detector) -> Tree:
+    return jax.eval_shape(detector.init, jax.random.key(0), _PROBE)
+
+
+def initial_variables(detector: Detector, seed: int, backbone: Tree | None = None) -> Tree:
+    """Random "params" and fresh "batch_stats", with the backbone's replaced if they are given."""
+
+    def initialise(key: jax.Array, backbone: Tree | None) -> Tree:
+        variables = detector.init(key, jnp.zeros(_PROBE.shape))
+        # XLA drops the forward pass, and the drawing of whatever is replaced.
+        for collection, tree in (backbone or {}).items():
+            variables[collection]["backbone"] = tree
+        return variables
+
+    return jax.jit(initialise)(jax.random.key(seed), backbone)

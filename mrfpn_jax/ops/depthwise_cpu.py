@@ -1,0 +1,97 @@
+"""Depthwise convolution and its gradients, written so that XLA:CPU fuses each into one loop."""
+
+import operator
+from collections.abc import Callable
+from functools import partial, reduce
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental.xla_metadata import set_xla_metadata
+
+from mrfpn_jax.ops.padding import Pads
+
+# LLVM unrolls a sum up to this long, and can then vectorise it over the channels.
+_LONGEST_RUN = 20
+
+
+def convolve(x: Array, kernel: Array, stride: int, pads: Pads) -> Array:
+    return _isolated(partial(_shifted_sum, stride=stride), _pad(x, pads), kernel)
+
+
+def gradients(x: Array, kernel: Array, dy: Array, stride: int, pads: Pads) -> tuple[Array, Array]:
+    """The gradients of the input and of the kernel."""
+    phases = _phase_filters(kernel, stride, pads)
+    reach = len(phases) - 1
+    below, right = (-(-before // stride) for before, _ in pads)
+    top, left = reach - below, reach - right
+    padded_dy = _pad(dy, ((top, below), (left, right)))
+
+    def kernel_gradient(padded_x: Array, padded_dy: Array) -> Array:
+        inner = padded_dy[:, top : top + dy.shape[1], left : left + dy.shape[2]]
+        return _window_products(padded_x, inner, len(kernel), stride)
+
+    dx = _isolated(_transposed_sum, padded_dy, phases)[:, : x.shape[1], : x.shape[2]]
+    return dx, _isolated(kernel_gradient, _pad(x, pads), padded_dy).sum((0, 1, 2))
+
+
+def _isolated(function: Callable[..., Array], *arguments: Array) -> Array:
+    """Calls `function` as a loop of its own.
+
+    Otherwise XLA fuses in whatever produced the arguments and repeats that for every tap,
+    ten times slower. `optimization_barrier` does not stop it on every jax version.
+    """
+    return set_xla_metadata(jax.jit(function)(*arguments), inlineable="false")
+
+
+def _pad(x: Array, pads: Pads) -> Array:
+    return lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0), (*pads[0], 0), (*pads[1], 0), (0, 0, 0)])
+
+
+def _shifted_sum(padded: Array, kernel: Array, stride: int) -> Array:
+    size = len(kernel)
+    rows, columns = padded.shape[1] - size + 1, padded.shape[2] - size + 1
+    taps = (
+        padded[:, i : i + rows : stride, j : j + columns : stride] * kernel[i, j]
+        for i, j in np.ndindex(size, size)
+    )
+    return reduce(operator.add, taps)
+
+
+def _phase_filters(kernel: Array, stride: int, pads: Pads) -> Array:
+    """The transposed convolution as one small filter for each of the stride² pixel phases.
+
+    The result is [taps, stride, taps, stride, C].
+    """
+    # Lead the kernel with zeros until the padding is a whole number of strides.
+    leads = [-before % stride for before, _ in pads]
+    taps = -(-(len(kernel) + max(leads)) // stride)
+    kernel = jnp.pad(
+        kernel, [(lead, taps * stride - len(kernel) - lead) for lead in leads] + [(0, 0)]
+    )
+    return kernel.reshape(taps, stride, taps, stride, -1)[::-1, :, ::-1]
+
+
+def _transposed_sum(padded_dy: Array, phases: Array) -> Array:
+    taps, stride = phases.shape[:2]
+    rows, columns = padded_dy.shape[1] - taps + 1, padded_dy.shape[2] - taps + 1
+    terms = (
+        padded_dy[:, i : i + rows, None, j : j + columns, None] * phases[i, :, j, None]
+        for i, j in np.ndindex(taps, taps)
+    )
+    return reduce(operator.add, terms).reshape(len(padded_dy), rows * stride, columns * stride, -1)
+
+
+def _window_products(padded: Array, dy: Array, size: int, stride: int) -> Array:
+    """Each window times its output's gradient, summed over short runs: [B, H, runs, k, k, C]."""
+    batch, rows, columns, channels = dy.shape
+    run = max(length for length in range(1, _LONGEST_RUN + 1) if columns % length == 0)
+    shape = (rows, columns // run, size, size, run)
+    row, run_index, i, j, place = (lax.broadcasted_iota(jnp.int32, shape, n) for n in range(5))
+    pixel = (row * stride + i) * padded.shape[2] + (run_index * run + place) * stride + j
+    # The gather is fused as index arithmetic: the windows are never stored.
+    windows = jnp.take(padded.reshape(batch, -1, channels), pixel, axis=1, mode="clip")
+    products = windows * dy.reshape(batch, rows, columns // run, 1, 1, run, channels)
+    # XLA hands a plain `a + b` reduction to a library, which would need `products` in memory.
+    return lax.reduce(products, np.zeros((), dy.dtype), lambda a, b: a - (-b), (5,))

@@ -1,0 +1,131 @@
+"""A run's folder, and what makes two runs the same."""
+
+import json
+import os
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+import mrfpn_jax
+from mrfpn_jax.config.defaults import efficientdet
+from mrfpn_jax.config.keys import assign, flatten
+from mrfpn_jax.errors import UserError
+from mrfpn_jax.files import write_json
+
+FORMAT_VERSION = 1
+# These do not change what a run computes, beyond rounding, so they may change on resume.
+# The data's location is among them, because its labels are compared instead.
+FREE_KEYS = frozenset(
+    {
+        "data.source",
+        "data.tfds_dir",
+        "data.threads",
+        "data.max_objects",
+        "data.voc_recipe",  # acts through the splits
+        "train.epochs",  # acts through train.steps
+        "train.precision",
+        "train.log_every",
+        "train.checkpoint_every",
+        "train.keep_checkpoints",
+        "eval.every",
+        "eval.batch_size",
+    }
+)
+_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "numpy", "pycocotools")
+
+
+@dataclass(frozen=True)
+class Run:
+    """The contents of `config.json`."""
+
+    config: ConfigDict
+    derived: tuple[str, ...]  # the keys that were left unset
+    classes: tuple[str, ...]
+    class_ids: tuple[int | None, ...]
+    fingerprints: dict[str, str]  # of the "train" and "eval" labels
+
+    def differences(self, other: "Run") -> list[str]:
+        mine, theirs = flatten(self.config), flatten(other.config)
+        return [
+            f"{key}: {mine.get(key)} there, {theirs.get(key)} now"
+            for key in sorted((mine.keys() | theirs.keys()) - FREE_KEYS)
+            if mine.get(key) != theirs.get(key)
+        ] + [
+            f"data.source: the {use} images or their labels differ"
+            for use, fingerprint in self.fingerprints.items()
+            if fingerprint != other.fingerprints[use]
+        ]
+
+    def requested_config(self) -> ConfigDict:
+        """The config as it was given, with derived values unset again."""
+        return _config_from({**flatten(self.config), **dict.fromkeys(self.derived)})
+
+
+class Workdir:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        if "://" in os.fspath(path):
+            raise UserError(f"The workdir must be a folder on this machine, not {path}.")
+        self.path = Path(path).expanduser().resolve()
+        self.config_file = self.path / "config.json"
+        self.metrics_file = self.path / "metrics.jsonl"
+        self.checkpoints = self.path / "checkpoints"
+
+    def read(self) -> Run:
+        try:
+            stored = json.loads(self.config_file.read_bytes())
+            version = stored["format_version"]
+        except (FileNotFoundError, NotADirectoryError):
+            raise UserError(
+                f"{self.path} holds no run: it has no config.json. Check --workdir."
+            ) from None
+        except (ValueError, KeyError, TypeError):
+            raise UserError(
+                f"{self.config_file} is not a run's config. Pick another --workdir."
+            ) from None
+        if version > FORMAT_VERSION:
+            raise UserError(f"{self.path} was written by a newer mrfpn_jax. Upgrade to open it.")
+        return Run(
+            config=_config_from(flatten(stored["config"])),
+            derived=tuple(stored["derived"]),
+            classes=tuple(stored["classes"]),
+            class_ids=tuple(stored["class_ids"]),
+            fingerprints=stored["fingerprints"],
+        )
+
+    def read_if_started(self) -> Run | None:
+        """The run in this folder. If there is none, checks that one can be written safely."""
+        if self.config_file.exists():
+            return self.read()
+        nearest = next(path for path in (self.path, *self.path.parents) if path.exists())
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+            raise UserError(
+                f"{nearest} is not a folder that can be written. Pick another --workdir."
+            )
+        for name in (self.checkpoints.name, self.metrics_file.name, "eval.json", "detections.json"):
+            if (self.path / name).exists():
+                raise UserError(
+                    f"{self.path} holds {name} but no config.json. Pick another --workdir."
+                )
+        return None
+
+    def write(self, run: Run) -> None:
+        versions = {name: metadata.version(name) for name in _LIBRARIES}
+        stored = {
+            "format_version": FORMAT_VERSION,
+            **vars(run),
+            "config": run.config.to_dict(),
+            "versions": {"mrfpn_jax": mrfpn_jax.__version__, **versions},
+        }
+        write_json(self.config_file, stored)
+
+
+def _config_from(values: dict[str, Any]) -> ConfigDict:
+    """Starts from the defaults, which carry each key's type."""
+    config = efficientdet(0)
+    with config.unlocked():
+        for key, value in values.items():
+            assign(config, key, value)
+    return config

@@ -1,0 +1,150 @@
+"""A whole run: start or resume, then train and evaluate in turns."""
+
+import json
+import time
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from mrfpn_jax.console import say
+from mrfpn_jax.data.augment import Augmentation
+from mrfpn_jax.data.loader import batches, training_examples
+from mrfpn_jax.data.records import Split
+from mrfpn_jax.devices import Devices
+from mrfpn_jax.evaluation.evaluator import EVAL_FILE, Evaluator
+from mrfpn_jax.models.build import build_detector
+from mrfpn_jax.models.variables import initial_variables, variable_shapes
+from mrfpn_jax.runs import Run, Workdir
+from mrfpn_jax.structures import Batch
+from mrfpn_jax.training.checkpoints import Checkpoints, restore, saved_steps
+from mrfpn_jax.training.loop import run_steps
+from mrfpn_jax.training.metrics_log import MetricsLog
+from mrfpn_jax.training.step import State, initial_state, jit_train_step
+from mrfpn_jax.weights.timm import load_backbone
+
+_SHORT_RUN_STEPS = 10_000
+
+
+class Trainer:
+    def __init__(
+        self, run: Run, train: Split, evaluation: Split, workdir: Workdir, devices: Devices
+    ) -> None:
+        self.run, self.config, self.split = run, run.config, train
+        self.workdir, self.devices = workdir, devices
+        self.detector = build_detector(self.config, devices.dtype)
+        self.evaluator = Evaluator(
+            self.detector, len(run.classes), evaluation, self.config, devices
+        )
+
+    def train(self) -> dict[str, Any]:
+        """Returns the last evaluation."""
+        config, workdir = self.config, self.workdir
+        start, steps = max(saved_steps(workdir.checkpoints), default=0), config.train.steps
+        if start == steps and (report := self._last_report()).get("step") == steps:
+            say(f"This run is finished. Its results are in {workdir.path}")
+            return report
+        self._announce(start)
+        state = self._restored_state(start) if start else self._fresh_state()
+        data, batch_size = config.data, config.train.batch_size
+        augmentation = Augmentation(data.scale_range, data.flip)
+        examples = training_examples(
+            self.split, data.image_size, augmentation, data.max_objects, config.seed
+        )
+        train_step = self._compile(state, examples[0]) if start < steps else None
+
+        # Nothing is written before this point, so a run that cannot start leaves no trace.
+        workdir.write(self.run)
+        log = MetricsLog(workdir.metrics_file, start, steps, batch_size)
+        remaining = examples[start * batch_size : steps * batch_size]
+        with (
+            closing(Checkpoints(workdir.checkpoints, config.train.keep_checkpoints)) as checkpoints,
+            batches(remaining, batch_size, self.devices.shard, data.threads) as stream,
+        ):
+            for stop in self._evaluation_steps(start):
+                if train_step and start < stop:
+                    with self.devices.reusing_memory():
+                        span = range(start, stop)
+                        state = run_steps(train_step, state, stream, span, config, log, checkpoints)
+                report, start = self._evaluate(state, stop, checkpoints), stop
+        say(f"Results are in {workdir.path}")
+        return report
+
+    def _evaluation_steps(self, start: int) -> list[int]:
+        steps, every = self.config.train.steps, self.config.eval.every
+        along_the_way = (
+            range(every, steps, every) if every and self.evaluator.split.labelled else ()
+        )
+        # A run that stopped inside an evaluation takes that one again.
+        done = self._last_report().get("step")
+        return [s for s in along_the_way if s > start or s == start != done] + [steps]
+
+    def _last_report(self) -> dict[str, Any]:
+        file = self.workdir.path / EVAL_FILE
+        return json.loads(file.read_bytes()) if file.exists() else {}
+
+    def _announce(self, start: int) -> None:
+        train, split, evaluation = self.config.train, self.split, self.evaluator.split
+        height, width = self.config.data.image_size
+        say(f"Devices: {self.devices}")
+        say(
+            f"Data: {len(split):,} images of {len(split.classes)} classes in {split.name}, "
+            f"at {height}x{width}; evaluating on {len(evaluation):,} in {evaluation.name}"
+        )
+        say(f"Backbone: {self.config.model.pretrained or 'random weights'}")
+        say(
+            f"Schedule: {train.steps:,} steps of {train.batch_size} images "
+            f"({train.steps * train.batch_size / len(split):.3g} epochs), "
+            f"{train.optimizer} at {train.learning_rate:.3g}"
+        )
+        if empty := int(split.objects.empty.sum()):
+            say(f"Note: {empty:,} boxes have no area, and are left out of training.")
+        if train.optimizer == "sgd" and train.steps < _SHORT_RUN_STEPS:
+            say(
+                "Note: SGD learns little in so few steps. AdamW does much better: "
+                "--config.train.optimizer=adamw --config.train.learning_rate=2e-3"
+            )
+        if start:
+            say(f"Resuming from step {start:,}")
+
+    def _fresh_state(self) -> State:
+        backbone = None
+        if name := self.config.model.pretrained:
+            shapes = variable_shapes(self.detector)
+            backbone = load_backbone(name, {key: tree["backbone"] for key, tree in shapes.items()})
+        variables = initial_variables(self.detector, self.config.seed, backbone)
+        return self.devices.replicate(initial_state(variables, self.detector, self.config))
+
+    def _restored_state(self, step: int) -> State:
+        build = partial(initial_state, detector=self.detector, config=self.config)
+        shapes = jax.eval_shape(build, variable_shapes(self.detector))
+        folder = self.workdir.checkpoints / str(step)
+        parts = {
+            part: None if like is None else restore(folder, part, like, self.devices.replicated)
+            for part, like in shapes._asdict().items()
+        }
+        return State(**parts)
+
+    def _compile(self, state: State, example: Batch) -> Any:
+        say("Compiling the training step...")
+        started, size = time.perf_counter(), self.config.train.batch_size
+        batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((size, *x.shape), x.dtype), example)
+        step = jit_train_step(self.detector, self.config, self.devices)
+        compiled = step.lower(state, batch, np.uint32(0), np.int32(0)).compile()
+        say(f"Compiled in {time.perf_counter() - started:.1f} s")
+        return compiled
+
+    def _evaluate(self, state: State, step: int, checkpoints: Checkpoints) -> dict[str, Any]:
+        weights = "model" if state.ema is None else "ema"
+        with self.devices.reusing_memory():
+            results = self.evaluator.detect(getattr(state, weights))
+        report = self.evaluator.score(results, step, weights)
+        if report["AP"] is not None:
+            say(f"Step {step:,}: AP {report['AP']:.3f}, AP50 {report['AP50']:.3f}")
+            checkpoints.save_if_best(step, state, report["AP"])
+        # The report marks the evaluation as done, so the checkpoints go first.
+        checkpoints.wait()
+        self.evaluator.write(results, report, self.workdir.path)
+        return report

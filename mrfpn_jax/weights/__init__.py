@@ -1,0 +1,1 @@
+"""Other libraries' weights, as our variable trees."""

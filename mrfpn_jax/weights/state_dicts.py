@@ -1,0 +1,83 @@
+"""Reading PyTorch state dicts and laying their tensors out as ours."""
+
+import argparse
+import pickle
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import numpy as np
+from flax.traverse_util import path_aware_map
+from safetensors import SafetensorError
+from safetensors.numpy import load_file
+
+from mrfpn_jax.errors import UserError
+from mrfpn_jax.structures import Tensor, Tree
+
+StateDict = Mapping[str, np.ndarray]
+# Patterns for one of our paths, as in "neck/lateral6/conv", each with the name it has there.
+Rules = tuple[tuple[str, str | Callable[[re.Match[str]], str]], ...]
+LEAF_NAMES = {
+    "kernel": "weight",
+    "scale": "weight",
+    "bias": "bias",
+    "mean": "running_mean",
+    "var": "running_var",
+}
+
+
+def read_state_dict(path: Path) -> StateDict:
+    """Reads safetensors, or a PyTorch file if torch is installed. Neither runs code in the file."""
+    if path.suffix == ".safetensors":
+        try:
+            state = load_file(path)
+        except SafetensorError as error:
+            raise UserError(f"{path} is damaged ({error}). Fetch it again.") from None
+    else:
+        state = _read_torch_file(path)
+    # Training scripts wrap the model in these.
+    return {re.sub(r"^(module\.)?(model\.)?", "", key): value for key, value in state.items()}
+
+
+def _read_torch_file(path: Path) -> dict[str, np.ndarray]:
+    try:
+        import torch
+    except ImportError:
+        raise UserError(
+            f"Reading {path} needs `pip install torch`. A .safetensors file does not."
+        ) from None
+    try:
+        with torch.serialization.safe_globals([argparse.Namespace]):
+            saved = torch.load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError):
+        raise UserError(
+            f"{path} is damaged, or holds more than tensors. Save its state_dict alone."
+        ) from None
+    state = saved.get("state_dict_ema") or saved.get("state_dict") or saved
+    return {key: tensor.float().numpy() for key, tensor in state.items()}
+
+
+def renamed(path: str, rules: Rules) -> str:
+    for pattern, name in rules:
+        if match := re.fullmatch(pattern, path):
+            return name(match) if callable(name) else match.expand(name)
+    raise UserError(f"The checkpoint has nothing that corresponds to {path}.")
+
+
+def convert(state: StateDict, like: Tree, name_of: Callable[[tuple[str, ...]], str]) -> Tree:
+    """Fills the collections in `like` from `state`. `name_of` gets each path below a collection."""
+
+    def fetch(path: tuple[str, ...], wanted: Tensor) -> np.ndarray:
+        name = name_of(path[1:])
+        if name not in state:
+            raise UserError(f"The weights lack {name}: they are for another model.")
+        tensor = state[name]
+        if tensor.ndim == 4:
+            tensor = tensor.transpose(2, 3, 1, 0)  # OIHW to HWIO
+        if tensor.squeeze().shape != tuple(size for size in wanted.shape if size != 1):
+            raise UserError(
+                f"{name} has shape {state[name].shape}: the weights are for another model."
+            )
+        return tensor.reshape(wanted.shape).astype(wanted.dtype)
+
+    return path_aware_map(fetch, like)
