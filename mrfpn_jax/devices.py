@@ -17,6 +17,7 @@ from mrfpn_jax.structures import Tree
 BATCH_AXIS = "batch"
 _FIRST_CUDA_WITH_BFLOAT16 = 8.0
 _COMPILE_CACHE_BYTES = 4 * 2**30
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 # glibc's mallopt parameters, and values like those it settles on by itself.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _USUAL_MALLOC = {_M_MMAP_MAX: 65536, _M_MMAP_THRESHOLD: 32 * 2**20, _M_TRIM_THRESHOLD: 64 * 2**20}
@@ -61,19 +62,24 @@ class Devices:
         glibc returns large blocks to the kernel, and faulting them in again costs as much as
         the step itself.
         """
-        if not self.is_cpu or platform.libc_ver()[0] != "glibc":
+        if not (self.is_cpu and _GLIBC):
             yield
             return
-        libc = ctypes.CDLL(None)
-        libc.malloc_trim(0)  # what compiling left behind
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+        release_memory()
+        _GLIBC.mallopt(_M_MMAP_MAX, 0)
+        _GLIBC.mallopt(_M_TRIM_THRESHOLD, -1)
         try:
             yield
         finally:
             for parameter, value in _USUAL_MALLOC.items():
-                libc.mallopt(parameter, value)
-            libc.malloc_trim(0)
+                _GLIBC.mallopt(parameter, value)
+            release_memory()
+
+
+def release_memory() -> None:
+    """Returns freed memory to the system. Compiling leaves hundreds of megabytes of it."""
+    if _GLIBC:
+        _GLIBC.malloc_trim(0)
 
 
 def best_precision(device: Any) -> str:
@@ -87,6 +93,6 @@ def best_precision(device: Any) -> str:
 def _configure_jax() -> None:
     # Runs CPU programs on the calling thread: glibc keeps large blocks for the main one alone.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "xla"))
         jax.config.update("jax_compilation_cache_max_size", _COMPILE_CACHE_BYTES)

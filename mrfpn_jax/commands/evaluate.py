@@ -55,10 +55,9 @@ def evaluate(
     devices = Devices(config.train.precision)
     say(f"Devices: {devices}")
     detector = build_detector(config, devices.dtype)
-    variables = restore(saved, weights, variable_shapes(detector), devices.replicated)
+    variables = restore(saved, weights, variable_shapes(detector))
     evaluator = Evaluator(detector, len(run.classes), split, config, devices)
-    with devices.reusing_memory():
-        results = evaluator.detect(variables)
+    results = evaluator.detect(variables)
     report = evaluator.score(results, step, weights)
     folder = Path(output) if output else _default_folder(workdir, run, config, split, step)
     evaluator.write(results, report, folder)
@@ -70,10 +69,10 @@ def _load_split(config: ConfigDict, run: Run, overrides: Mapping[str, Any]) -> S
     data = config.data
     catalog = Catalog(data.source, data.tfds_dir)
     name = data.eval_split
-    if "data.eval_split" not in overrides and overrides.keys() & {"data.source", "data.voc_recipe"}:
-        # Other data keeps the run's split only if that was chosen by hand, and exists there.
-        if "data.eval_split" in run.derived or not catalog.has(name):
-            name = None
+    is_other_data = bool(overrides.keys() & {"data.source", "data.voc_recipe"})
+    # Other data keeps the run's split only if that was chosen by hand, and exists there.
+    if is_other_data and "data.eval_split" not in overrides:
+        name = name if "data.eval_split" not in run.derived and catalog.has(name) else None
     return catalog.load(name or catalog.default_eval_split(data.voc_recipe))
 
 

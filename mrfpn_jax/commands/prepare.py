@@ -45,7 +45,8 @@ def _build(name: str, tfds_dir: str | None, archives: str | None) -> None:
     ) as error:
         raise UserError(
             f"Could not download {name}: {str(error).splitlines()[0][:300]}\n"
-            f"Get these files, from any mirror, put them unchanged in {manual}, and run this again:\n{files}"
+            f"Get these files, from any mirror, put them unchanged in {manual}, "
+            f"and run this again:\n{files}"
         ) from error
 
 

@@ -13,11 +13,12 @@ def _printable(name: str) -> str:
 
 def evaluation_table(report: dict[str, Any]) -> str:
     lines = [
-        f"{report['split']}: {report['images']:,} images, step {report['step']:,}, {report['weights']} weights"
+        f"{report['split']}: {report['images']:,} images, "
+        f"step {report['step']:,}, {report['weights']} weights"
     ]
     if not report["labelled"]:
         file = report.get("submission", "detections.json")
-        return f"{lines[0]}\nThis split has no labels, so it has no score. Send {file} to its test server."
+        return f"{lines[0]}\nIt has no labels, and so no score. Send {file} to its test server."
     for prefix in ("AP", "AR"):
         lines.append(
             "  ".join(f"{k} {_figure(v)}" for k, v in report.items() if k.startswith(prefix))

@@ -32,7 +32,8 @@ def load_image(split: Split, position: int) -> np.ndarray:
             raise UserError(f"{split.files[position]} is not a readable image. Replace it.")
         if image.shape[:2] == (height, width):
             return image
+        found = f"{image.shape[1]}x{image.shape[0]}"
     raise UserError(
-        f"{split.files[position]} is {image.shape[1]}x{image.shape[0]}, but its labels are for "
+        f"{split.files[position]} is {found}, but its labels are for "
         f"{width}x{height}. Restore the original image, or scale the labels to this one."
     )

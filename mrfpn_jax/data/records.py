@@ -45,7 +45,7 @@ class Objects(NamedTuple):
 
     @property
     def empty(self) -> np.ndarray:
-        return (self.boxes[:, 2:] <= self.boxes[:, :2]).any(1)
+        return (self.boxes[:, 2] <= self.boxes[:, 0]) | (self.boxes[:, 3] <= self.boxes[:, 1])
 
     @property
     def trainable(self) -> np.ndarray:

@@ -61,7 +61,9 @@ class Evaluator:
         data, count = self._config.data, len(self.split)
         examples = evaluation_examples(self.split, data.image_size, self._batch_size)
         outputs: list[tuple[Detections, Tensor]] = []
+        variables = self._devices.replicate(variables)
         with (
+            self._devices.reusing_memory(),
             batches(examples, self._batch_size, self._devices.shard, data.threads) as stream,
             progress(desc="Evaluating", total=count, unit="image", leave=False) as bar,
         ):

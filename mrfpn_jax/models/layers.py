@@ -1,6 +1,7 @@
 """The layers that backbones, necks and heads share."""
 
 from collections.abc import Callable, Mapping
+from typing import Literal
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -15,10 +16,16 @@ from mrfpn_jax.ops.padding import Padding
 Pyramid = Mapping[int, Array]
 
 
-def scaled_init(scale: float, mode: str, distribution: str, depthwise: bool = False) -> Initializer:
+def scaled_init(
+    scale: float,
+    mode: Literal["fan_in", "fan_out", "fan_avg"],
+    distribution: Literal["normal", "uniform"],
+    depthwise: bool = False,
+) -> Initializer:
     """Variance scaling. A depthwise filter [k, k, C] has a fan of k² on both sides."""
-    axes = {"in_axis": (0, 1), "out_axis": (0, 1), "batch_axis": 2} if depthwise else {}
-    return nn.initializers.variance_scaling(scale, mode, distribution, **axes)
+    if depthwise:
+        return nn.initializers.variance_scaling(scale, mode, distribution, (0, 1), (0, 1), 2)
+    return nn.initializers.variance_scaling(scale, mode, distribution)
 
 
 class Pointwise(nn.Module):

@@ -15,13 +15,18 @@ def variable_shapes(detector: Detector) -> Tree:
 
 
 def initial_variables(detector: Detector, seed: int, backbone: Tree | None = None) -> Tree:
-    """Random "params" and fresh "batch_stats", with the backbone's replaced if they are given."""
+    """Random "params" and fresh "batch_stats" on the host. `backbone` replaces its part."""
 
-    def initialise(key: jax.Array, backbone: Tree | None) -> Tree:
+    def initialise(key: jax.Array) -> Tree:
         variables = detector.init(key, jnp.zeros(_PROBE.shape))
-        # XLA drops the forward pass, and the drawing of whatever is replaced.
-        for collection, tree in (backbone or {}).items():
-            variables[collection]["backbone"] = tree
+        # XLA drops the forward pass, and the drawing of whatever is left out here.
+        for collection in backbone or ():
+            del variables[collection]["backbone"]
         return variables
 
-    return jax.jit(initialise)(jax.random.key(seed), backbone)
+    # It runs once, so optimising it would cost more than it saves.
+    compiled = jax.jit(initialise, compiler_options={"xla_backend_optimization_level": 0})
+    variables = jax.device_get(compiled(jax.random.key(seed)))
+    for collection, tree in (backbone or {}).items():
+        variables[collection]["backbone"] = tree
+    return variables

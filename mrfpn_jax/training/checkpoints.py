@@ -3,12 +3,13 @@
 from pathlib import Path
 
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
-from jax.sharding import Sharding
 
 from mrfpn_jax.errors import UserError
 from mrfpn_jax.structures import Tree
-from mrfpn_jax.training.step import State
+from mrfpn_jax.training.packing import Packing
+from mrfpn_jax.training.state import State, named
 
 _BEST = "best"
 
@@ -16,7 +17,8 @@ _BEST = "best"
 class Checkpoints:
     """Saves in the background, and atomically. `close` waits for the saves."""
 
-    def __init__(self, folder: Path, keep: int) -> None:
+    def __init__(self, folder: Path, packing: Packing, keep: int) -> None:
+        self._packing = packing
         self._newest = ocp.CheckpointManager(
             folder, options=ocp.CheckpointManagerOptions(max_to_keep=keep)
         )
@@ -29,13 +31,13 @@ class Checkpoints:
 
     def save(self, step: int, state: State) -> None:
         if step != self._newest.latest_step():
-            self._newest.save(step, args=_save_args(state))
+            self._newest.save(step, args=self._save_args(state))
 
     def save_if_best(self, step: int, state: State, average_precision: float) -> None:
         """The best is for use and not for resuming, so it leaves out the optimizer."""
         best = self._best.best_step()
         if best is None or (step > best and average_precision > self._best.metrics(best)["AP"]):
-            weights = _save_args(state._replace(optimizer=None))
+            weights = self._save_args(state._replace(optimizer=None))
             self._best.save(step, args=weights, metrics={"AP": average_precision})
 
     def wait(self) -> None:
@@ -46,10 +48,16 @@ class Checkpoints:
         self._newest.close()
         self._best.close()
 
-
-def _save_args(state: State) -> ocp.args.Composite:
-    parts = {name: tree for name, tree in state._asdict().items() if tree is not None}
-    return ocp.args.Composite(**{name: ocp.args.StandardSave(tree) for name, tree in parts.items()})
+    def _save_args(self, state: State) -> ocp.args.Composite:
+        # A copy, since the next step overwrites the state while the save goes on.
+        parts = named(jax.tree.map(np.array, state), self._packing)._asdict()
+        return ocp.args.Composite(
+            **{
+                name: ocp.args.StandardSave(tree)
+                for name, tree in parts.items()
+                if tree is not None
+            }
+        )
 
 
 def saved_steps(folder: Path) -> list[int]:
@@ -72,9 +80,9 @@ def find_checkpoint(folder: Path, which: str) -> Path:
     return choices[which]
 
 
-def restore(checkpoint: Path, part: str, like: Tree, sharding: Sharding) -> Tree:
-    """One part of a `State`, placed for these devices, whichever ones saved it."""
-    wanted = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), like)
+def restore(checkpoint: Path, part: str, like: Tree) -> Tree:
+    """One part of a named `State`, on the host."""
+    wanted = jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), like)
     with ocp.StandardCheckpointer() as checkpointer:
         try:
             return checkpointer.restore(checkpoint / part, wanted)

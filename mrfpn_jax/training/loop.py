@@ -12,7 +12,7 @@ from mrfpn_jax.errors import Interrupted
 from mrfpn_jax.structures import Batch
 from mrfpn_jax.training.checkpoints import Checkpoints
 from mrfpn_jax.training.metrics_log import MetricsLog
-from mrfpn_jax.training.step import State
+from mrfpn_jax.training.state import State
 from mrfpn_jax.training.stop_signals import deferred_stop
 
 _SECONDS_BETWEEN_SAVES = 300
@@ -50,8 +50,7 @@ def run_steps(
                 save = time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES
             save = save or stopping or done == steps.stop
             if save or done % train.log_every == 0:
-                if (loss := log.write(done)["loss"]) is not None:
-                    bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
+                bar.set_postfix(loss=log.write(done)["loss"], refresh=False)
             if save:
                 checkpoints.save(done, state)
                 saved_at = time.monotonic()

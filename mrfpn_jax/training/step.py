@@ -1,59 +1,50 @@
-"""The training state, and the one compiled step that advances it."""
+"""The one compiled step."""
 
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 from ml_collections import ConfigDict
 
 from mrfpn_jax.devices import Devices
 from mrfpn_jax.models.detectors.base import Detector
-from mrfpn_jax.structures import Batch, Tree
-from mrfpn_jax.training.optimizer import clip_gradients, learning_rate_schedule, update_direction
-
-
-class State(NamedTuple):
-    """`model` and `ema` each hold "params" and "batch_stats". `ema` is None where it is off."""
-
-    model: Tree
-    ema: Tree | None
-    optimizer: Tree
+from mrfpn_jax.structures import Batch, Tensor, Tree
+from mrfpn_jax.training.optimizer import learning_rate_schedule, update_direction
+from mrfpn_jax.training.packing import STATISTICS, Packing
+from mrfpn_jax.training.state import State, trainable
 
 
 class Metrics(NamedTuple):
     losses: dict[str, Array]
-    gradient_norm: Array
+    gradient_norm: Array  # before clipping
     learning_rate: Array
-    applied: Array  # False if something was not finite, so that the state stayed as it was
+    applied: Tensor  # False if something was not finite, so that the state stayed as it was
 
 
-def initial_state(variables: Tree, detector: Detector, config: ConfigDict) -> State:
-    ema = jax.tree.map(jnp.copy, variables) if config.train.ema_decay else None
-    return State(variables, ema, update_direction(config.train, detector).init(variables["params"]))
-
-
-def jit_train_step(detector: Detector, config: ConfigDict, devices: Devices) -> Any:
-    """(state, batch, seed, step) to (state, metrics). The state is donated."""
-    train = config.train
-    direction, schedule = update_direction(train, detector), learning_rate_schedule(train)
+def jit_train_step(
+    detector: Detector, packing: Packing, train: ConfigDict, devices: Devices
+) -> Any:
+    """(packed state, batch, seed, step) to (packed state, metrics). The state is donated."""
+    direction, schedule = update_direction(train), learning_rate_schedule(train)
 
     def train_step(state: State, batch: Batch, seed: Array, step: Array) -> tuple[State, Metrics]:
-        key = jax.random.fold_in(jax.random.key(seed), step)
+        variables = packing.unpack(state.model)
+        keys = {"dropout": jax.random.fold_in(jax.random.key(seed), step)}
 
-        def total_loss(params: Tree) -> tuple[Array, Tree]:
-            variables = {**state.model, "params": params}
+        def total_loss(params: Tree) -> tuple[Any, Tree]:
             losses, updated = detector.apply(
-                variables, batch, method="loss", mutable=["batch_stats"], rngs={"dropout": key}
+                variables | params, batch, method="loss", mutable=["batch_stats"], rngs=keys
             )
             return sum(losses.values()), (losses, updated)
 
-        params = state.model["params"]
-        (loss, (losses, updated)), gradients = jax.value_and_grad(total_loss, has_aux=True)(params)
-        gradients, gradient_norm = clip_gradients(gradients, train.clip_norm)
+        differentiate = jax.value_and_grad(total_loss, has_aux=True)
+        (loss, (losses, updated)), gradients = differentiate({"params": variables["params"]})
+        gradients, params = packing.pack(gradients), trainable(state.model)
         updates, optimizer = direction.update(gradients, state.optimizer, params)
         rate = jnp.asarray(schedule(step), jnp.float32)
-        model = {**updated, "params": jax.tree.map(lambda p, u: p - rate * u, params, updates)}
+        model = jax.tree.map(lambda p, u: p - rate * u, params, updates) | packing.pack(updated)
 
         ema = state.ema
         if ema is not None:
@@ -61,11 +52,9 @@ def jit_train_step(detector: Detector, config: ConfigDict, devices: Devices) -> 
             share = 1 - jnp.minimum(train.ema_decay, (1 + step) / (10 + step))
             ema = jax.tree.map(lambda old, new: old + share * (new - old), ema, model)
 
-        checked = (loss, gradient_norm, *jax.tree.leaves(updated))
-        finite = jnp.isfinite(jnp.concatenate([jnp.ravel(x) for x in checked])).all()
-        state = jax.tree.map(
-            lambda new, old: jnp.where(finite, new, old), State(model, ema, optimizer), state
-        )
+        gradient_norm = optax.tree.norm(gradients)
+        finite = jnp.isfinite(loss + gradient_norm) & jnp.isfinite(model[STATISTICS]).all()
+        state = optax.tree.where(finite, State(model, ema, optimizer), state)
         return state, Metrics(losses, gradient_norm, rate, finite)
 
     whole = devices.replicated

@@ -3,7 +3,6 @@
 import json
 import time
 from contextlib import closing
-from functools import partial
 from typing import Any
 
 import jax
@@ -13,16 +12,18 @@ from mrfpn_jax.console import say
 from mrfpn_jax.data.augment import Augmentation
 from mrfpn_jax.data.loader import batches, training_examples
 from mrfpn_jax.data.records import Split
-from mrfpn_jax.devices import Devices
+from mrfpn_jax.devices import Devices, release_memory
 from mrfpn_jax.evaluation.evaluator import EVAL_FILE, Evaluator
 from mrfpn_jax.models.build import build_detector
-from mrfpn_jax.models.variables import initial_variables, variable_shapes
+from mrfpn_jax.models.variables import initial_variables
 from mrfpn_jax.runs import Run, Workdir
-from mrfpn_jax.structures import Batch
+from mrfpn_jax.structures import Batch, Tree
 from mrfpn_jax.training.checkpoints import Checkpoints, restore, saved_steps
 from mrfpn_jax.training.loop import run_steps
 from mrfpn_jax.training.metrics_log import MetricsLog
-from mrfpn_jax.training.step import State, initial_state, jit_train_step
+from mrfpn_jax.training.packing import Packing
+from mrfpn_jax.training.state import State, initial_state, named, packed
+from mrfpn_jax.training.step import jit_train_step
 from mrfpn_jax.weights.timm import load_backbone
 
 _SHORT_RUN_STEPS = 10_000
@@ -35,6 +36,7 @@ class Trainer:
         self.run, self.config, self.split = run, run.config, train
         self.workdir, self.devices = workdir, devices
         self.detector = build_detector(self.config, devices.dtype)
+        self.packing = Packing(self.detector)
         self.evaluator = Evaluator(
             self.detector, len(run.classes), evaluation, self.config, devices
         )
@@ -60,7 +62,9 @@ class Trainer:
         log = MetricsLog(workdir.metrics_file, start, steps, batch_size)
         remaining = examples[start * batch_size : steps * batch_size]
         with (
-            closing(Checkpoints(workdir.checkpoints, config.train.keep_checkpoints)) as checkpoints,
+            closing(
+                Checkpoints(workdir.checkpoints, self.packing, config.train.keep_checkpoints)
+            ) as checkpoints,
             batches(remaining, batch_size, self.devices.shard, data.threads) as stream,
         ):
             for stop in self._evaluation_steps(start):
@@ -112,34 +116,41 @@ class Trainer:
     def _fresh_state(self) -> State:
         backbone = None
         if name := self.config.model.pretrained:
-            shapes = variable_shapes(self.detector)
-            backbone = load_backbone(name, {key: tree["backbone"] for key, tree in shapes.items()})
-        variables = initial_variables(self.detector, self.config.seed, backbone)
-        return self.devices.replicate(initial_state(variables, self.detector, self.config))
+            like = {
+                collection: tree["backbone"] for collection, tree in self.packing.shapes.items()
+            }
+            backbone = load_backbone(name, like)
+        model = self.packing.pack(initial_variables(self.detector, self.config.seed, backbone))
+        return self.devices.replicate(initial_state(model, self.config.train))
 
     def _restored_state(self, step: int) -> State:
-        build = partial(initial_state, detector=self.detector, config=self.config)
-        shapes = jax.eval_shape(build, variable_shapes(self.detector))
+        def named_state(variables: Tree) -> State:
+            return named(
+                initial_state(self.packing.pack(variables), self.config.train), self.packing
+            )
+
         folder = self.workdir.checkpoints / str(step)
         parts = {
-            part: None if like is None else restore(folder, part, like, self.devices.replicated)
-            for part, like in shapes._asdict().items()
+            part: None if like is None else restore(folder, part, like)
+            for part, like in jax.eval_shape(named_state, self.packing.shapes)._asdict().items()
         }
-        return State(**parts)
+        return self.devices.replicate(packed(State(**parts), self.packing))
 
     def _compile(self, state: State, example: Batch) -> Any:
         say("Compiling the training step...")
+        release_memory()
         started, size = time.perf_counter(), self.config.train.batch_size
         batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((size, *x.shape), x.dtype), example)
-        step = jit_train_step(self.detector, self.config, self.devices)
+        step = jit_train_step(self.detector, self.packing, self.config.train, self.devices)
         compiled = step.lower(state, batch, np.uint32(0), np.int32(0)).compile()
         say(f"Compiled in {time.perf_counter() - started:.1f} s")
         return compiled
 
     def _evaluate(self, state: State, step: int, checkpoints: Checkpoints) -> dict[str, Any]:
         weights = "model" if state.ema is None else "ema"
-        with self.devices.reusing_memory():
-            results = self.evaluator.detect(getattr(state, weights))
+        results = self.evaluator.detect(
+            self.packing.unpack(jax.device_get(getattr(state, weights)))
+        )
         report = self.evaluator.score(results, step, weights)
         if report["AP"] is not None:
             say(f"Step {step:,}: AP {report['AP']:.3f}, AP50 {report['AP50']:.3f}")

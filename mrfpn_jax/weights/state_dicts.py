@@ -5,6 +5,7 @@ import pickle
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from flax.traverse_util import path_aware_map
@@ -67,7 +68,7 @@ def renamed(path: str, rules: Rules) -> str:
 def convert(state: StateDict, like: Tree, name_of: Callable[[tuple[str, ...]], str]) -> Tree:
     """Fills the collections in `like` from `state`. `name_of` gets each path below a collection."""
 
-    def fetch(path: tuple[str, ...], wanted: Tensor) -> np.ndarray:
+    def fetch(path: tuple[Any, ...], wanted: Tensor) -> np.ndarray:
         name = name_of(path[1:])
         if name not in state:
             raise UserError(f"The weights lack {name}: they are for another model.")

@@ -70,7 +70,8 @@ def _prepare_commands(names: Sequence[str], tfds_dir: str) -> str:
     source = "+".join(PREFIX + name for name in names)
     return (
         "  pip install '.[prepare]'    # in the checkout; adds TensorFlow\n"
-        f"  python -m mrfpn_jax.main prepare {source} --config.data.tfds_dir={shlex.quote(tfds_dir)}"
+        f"  python -m mrfpn_jax.main prepare {source} "
+        f"--config.data.tfds_dir={shlex.quote(tfds_dir)}"
     )
 
 
@@ -79,7 +80,7 @@ def require_prepared(sources: Sequence[str], tfds_dir: str | None) -> None:
     if missing := [name for name in names if prepared_folder(name, tfds_dir) is None]:
         folder = str(data_folder(tfds_dir))
         raise UserError(
-            f"{' and '.join(missing)} not found in {folder}. To download and prepare it there, run:\n"
+            f"{' and '.join(missing)} not found in {folder}. To download and prepare it, run:\n"
             f"{_prepare_commands(missing, folder)}\n"
             "Or point --config.data.tfds_dir at a prepared copy, or --config.data.source at a "
             "COCO or VOC folder."

@@ -74,7 +74,7 @@ class Node(nn.Module):
 
     @nn.compact
     def __call__(
-        self, inputs: Mapping[str, Array], level: int, shape: tuple[int, int], train: bool
+        self, inputs: Mapping[str, Array], level: int, shape: tuple[int, ...], train: bool
     ) -> Array:
         edges = []
         for source, x in inputs.items():

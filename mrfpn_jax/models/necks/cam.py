@@ -25,8 +25,6 @@ def allocate_channels(fused: Pyramid, residual: Pyramid, pooling: Pooling = "avg
     if pooling == "none":
         return {level: x + resize(balanced, x.shape[1:3]) for level, x in residual.items()}
     wide = at_least_float32(balanced)
-    pools = {"avg": wide.mean, "max": wide.max}
-    attention = jax.nn.sigmoid(
-        sum(pools[name]((1, 2), keepdims=True) for name in pooling.split("+"))
-    )
+    pools = {"avg": wide.mean((1, 2), keepdims=True), "max": wide.max((1, 2), keepdims=True)}
+    attention = jax.nn.sigmoid(sum(pools[name] for name in pooling.split("+")))
     return {level: x * (1 + attention).astype(x.dtype) for level, x in residual.items()}
