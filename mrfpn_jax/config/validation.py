@@ -103,6 +103,8 @@ def validated(config: ConfigDict) -> ConfigDict:
     for key, default in defaults.items():
         if values[key] is None and default is not None:
             raise UserError(f"{key} needs a value, such as {default}.")
+        if isinstance(values[key], bool) and not isinstance(default, bool):
+            raise UserError(f"{key} cannot be {values[key]}: it is not a switch.")
     for key, choices in _CHOICES.items():
         if values[key] not in (None, *choices):
             raise UserError(f"{key} cannot be {values[key]!r}. Choose from: {', '.join(choices)}.")

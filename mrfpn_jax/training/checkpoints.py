@@ -71,7 +71,7 @@ def find_checkpoint(folder: Path, which: str) -> Path:
     best = {step: folder / _BEST / str(step) for step in saved_steps(folder / _BEST)}
     if not newest:
         raise UserError(f"{folder} holds no checkpoint yet. Train first.")
-    choices = {str(step): path for step, path in {**best, **newest}.items()}
+    choices = {str(step): path for step, path in sorted((best | newest).items())}
     choices["last"] = newest[max(newest)]
     if best:
         choices[_BEST] = best[max(best)]

@@ -1,0 +1,37 @@
+VENV ?= .venv
+PEERS := .venv-peers
+SETUP := requirements.txt pyproject.toml launch/setup.sh
+
+.PHONY: quickstart test lint install peers benchmark
+
+quickstart: install
+	$(VENV)/bin/python -m mrfpn_jax.main --config=configs/quickstart.py
+
+test: $(VENV)/.dev
+	$(VENV)/bin/python -m pytest $(TESTS)
+
+lint: $(VENV)/.dev
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+benchmark: install peers
+	$(VENV)/bin/python -m benchmarks.speed
+
+install: $(VENV)/.installed
+
+# PyTorch, effdet and TensorFlow, kept apart so that the tests show we run without them.
+peers: $(PEERS)/.installed
+
+$(VENV)/.installed: $(SETUP)
+	launch/setup.sh $(VENV)
+	@touch $@
+
+$(VENV)/.dev: $(SETUP)
+	launch/setup.sh $(VENV) dev
+	@touch $@ $(VENV)/.installed
+
+$(PEERS)/.installed: $(SETUP) tests/peers/requirements.txt
+	ACCELERATOR=cpu launch/setup.sh $(PEERS) prepare
+	$(PEERS)/bin/pip install --quiet -r tests/peers/requirements.txt
+	@touch $@

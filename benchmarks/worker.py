@@ -1,0 +1,50 @@
+"""What both sides of a benchmark share: the job, its inputs, and how a worker takes turns."""
+
+import json
+import resource
+import sys
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+OBJECTS, OBJECT_SLOTS = 8, 96  # COCO's mean, and its padded maximum
+
+
+class Job(NamedTuple):
+    task: str  # "train" or "predict"
+    size: int  # n of Dn
+    side: int
+    batch: int
+    classes: int
+
+
+def read_arguments() -> tuple[Job, str, str]:
+    """The job, the file that carries effdet's weights to us, and this worker's variant."""
+    return Job(*json.loads(sys.argv[1])), sys.argv[2], sys.argv[3]
+
+
+def inputs(job: Job) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """uint8 NHWC images, with xyxy boxes and labels from 0."""
+    random = np.random.default_rng(0)
+    images = random.integers(0, 256, (job.batch, job.side, job.side, 3), np.uint8)
+    corners = random.uniform(0, 0.5, (job.batch, OBJECTS, 2))
+    boxes = np.concatenate([corners, corners + random.uniform(0.05, 0.5, corners.shape)], 2)
+    labels = random.integers(0, job.classes, (job.batch, OBJECTS), np.int32)
+    return images, (boxes * job.side).astype(np.float32), labels
+
+
+def serve(run: Callable[[], object], **about: Any) -> None:
+    """Warms up and reports `about`. Then each line of stdin asks for that many timed runs."""
+    for _ in range(3):
+        run()
+    print(json.dumps(about), flush=True)
+    for line in sys.stdin:
+        seconds = []
+        for _ in range(int(line)):
+            started = time.perf_counter()
+            run()
+            seconds.append(time.perf_counter() - started)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        print(json.dumps({"seconds": seconds, "peak_bytes": peak}), flush=True)

@@ -1,0 +1,51 @@
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import ROOT
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Keeps the tests out of the user's cache, except for downloaded weights."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(usual / "huggingface")))
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def data():
+    folder = Path(os.environ.get("MRFPN_TEST_DATA", ROOT.parent / "shared" / "data"))
+    if not (folder / "bccd").is_dir():
+        pytest.skip("needs the public test data: set MRFPN_TEST_DATA (docs/development.md)")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def peer():
+    """Runs a script of tests/peers where PyTorch, effdet and TensorFlow are installed."""
+    python = ROOT / ".venv-peers" / "bin" / "python"
+    if not python.exists():
+        pytest.skip("needs the peers: run `make peers`")
+
+    def run(script, *arguments, status=0):
+        command = [python, "-m", f"tests.peers.{script}", *map(str, arguments)]
+        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+        assert done.returncode == status, done.stderr[-3000:]
+        return done
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def hub(private_cache):
+    from huggingface_hub import hf_hub_download
+
+    try:
+        hf_hub_download("timm/efficientnet_b0.ra_in1k", "config.json")
+    except Exception as error:
+        pytest.skip(f"needs Hugging Face: {type(error).__name__}")

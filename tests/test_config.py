@@ -1,0 +1,143 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+import mrfpn_jax
+from mrfpn_jax.config.defaults import efficientdet
+from mrfpn_jax.config.derived import derive_length, derive_schedule
+from mrfpn_jax.config.keys import flatten, override
+from mrfpn_jax.config.loading import shipped_configs
+from mrfpn_jax.config.validation import validated
+from mrfpn_jax.main import main
+from tests.helpers import ROOT
+
+
+def derived(name, images, **settings):
+    config = mrfpn_jax.get_config(name)
+    config.train.update(settings)
+    derive_length(config, images)
+    derive_schedule(config, images)
+    return config
+
+
+@pytest.mark.parametrize("name", sorted(shipped_configs().keys() - {"quickstart"}))
+def test_paper_configs_keep_the_papers_settings(name):
+    config = validated(mrfpn_jax.get_config(name))
+    train, neck = config.train, config.model.neck
+    assert (train.batch_size, train.epochs, train.optimizer) == (16, 100, "sgd")
+    assert (train.momentum, train.weight_decay) == (0.9, 4e-5)
+    assert (neck.skip, neck.cam) == (("coarser", True) if "mrfpn" in name else ("same", False))
+    assert (neck.pooling, neck.residual_from) == ("avg+max", "backbone")
+    assert config.data.source.startswith("tfds:voc" if "voc" in name else "tfds:coco/2017")
+
+
+def test_a_full_run_derives_efficientdets_values():
+    config = derived("mrfpn_d1", 118_287)
+    train = config.train
+    assert (train.steps, train.warmup_steps, train.learning_rate) == (739_294, 7393, 0.02)
+    assert (train.ema_decay, config.model.bn_momentum) == (0.9998, 0.99)
+    assert config.data.scale_range == (0.1, 2.0)
+
+
+def test_a_short_run_derives_milder_values_but_keeps_what_is_set():
+    config = derived("mrfpn_d0", 200, steps=300, batch_size=8, learning_rate=0.5)
+    assert (config.train.warmup_steps, config.train.learning_rate) == (30, 0.5)
+    assert (config.model.bn_momentum, config.data.scale_range) == (0.9, (0.8, 1.3))
+    assert config.train.ema_decay**300 < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "value"),
+    [
+        ("data.image_size", "256", (256, 256)),
+        ("data.image_size", "256,384", (256, 384)),
+        ("data.image_size", "[256, 384]", (256, 384)),
+        ("data.source", "2007", "2007"),
+        ("data.train_split", "2017", "2017"),
+        ("data.scale_range", "(1, 1)", (1, 1)),
+        ("model.pretrained", "false", False),
+        ("model.neck.cam", "0", False),
+        ("model.neck.pooling", "none", "none"),
+        ("train.steps", "1e3", 1000),
+        ("train.steps", "None", None),
+        ("train.learning_rate", "1", 1.0),
+    ],
+)
+def test_values_as_users_type_them(key, text, value):
+    config = mrfpn_jax.get_config("mrfpn_d0")
+    override(config, {key: text})
+    assert validated(config)[key] == value
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("--config.train.batchsize=4", "Did you mean train.batch_size?"),
+        ("--config.image_size=256", "Did you mean data.image_size?"),
+        ("--config.train.steps=many", "train.steps must be a whole number"),
+        ("--config.train.steps=True", "train.steps cannot be True"),
+        ("--config.train.batch_size=0", "train.batch_size must be above 0"),
+        ("--config.train.batch_size=None", "train.batch_size needs a value"),
+        ("--config.train.optimizer=adam", "Choose from: sgd, adamw"),
+        ("--config.data.image_size=250", "Use 224 or 256"),
+        ("--config.data.image_size=64", "Use 128"),
+        ("--config.data.source=/no/such/folder", "/no/such/folder does not exist"),
+        (f"--config.data.source={ROOT}/configs", "found no data set"),
+        ("--config.data.source=tfds:mnist", "Choose from: tfds:coco"),
+        ("--config.data.eval_split=valid", "Did you mean val?"),
+        ("--config.data.max_objects=2", "train needs 4"),
+        ("--config.model.num_classes=2", "train needs 3"),
+        ("--config.model.pretrained=/no/such.safetensors", "does not exist"),
+        ("--config=mrfpn_d11", "Did you mean mrfpn_d1?"),
+    ],
+)
+def test_a_mistake_gets_a_short_message_and_writes_nothing(argument, message, tmp_path, capsys):
+    assert main(["--config=quickstart", argument, f"--workdir={tmp_path}/run"]) == 2
+    output = capsys.readouterr()
+    assert message in output.err
+    assert len(output.err.splitlines()) <= 4
+    assert not output.out
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_mistyped_key_in_a_file_names_its_line(tmp_path):
+    file = tmp_path / "mine.py"
+    file.write_text(
+        "import mrfpn_jax\n"
+        "def get_config():\n"
+        "    config = mrfpn_jax.get_config('mrfpn_d0')\n"
+        "    config.train.epoch = 3\n"
+        "    return config\n"
+    )
+    with pytest.raises(mrfpn_jax.UserError, match=r"(?s)mine\.py, line 4.*epochs"):
+        mrfpn_jax.get_config(file)
+
+
+def test_mistakes_are_answered_before_jax_is_imported():
+    script = (
+        "import sys; from mrfpn_jax.main import main\n"
+        "assert main(['--config=mrfpn_d1', '--config.sed=1']) == 2\n"
+        "assert main(['--config=mrfpn_d1', '--config.data.source=/no/such']) == 2\n"
+        "assert 'jax' not in sys.modules"
+    )
+    assert subprocess.run([sys.executable, "-c", script], cwd=ROOT).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("size", "parameters", "gflops"),
+    [(0, 3_880_067, 2.54), (1, 6_625_898, 6.10), (2, 8_097_039, 11.0)],
+)
+def test_summary_gives_the_published_counts(size, parameters, gflops, capsys):
+    main(["summary", f"--config=efficientdet_d{size}", "--config.model.num_classes=90", "--json"])
+    report = json.loads(capsys.readouterr().out)
+    assert report["parameters"] == parameters
+    assert sum(part["parameters"] for part in report["parts"].values()) == parameters
+    # The published figures also count some element-wise operations.
+    assert report["flops"] / 1e9 == pytest.approx(gflops, rel=0.04)
+
+
+def test_every_key_is_documented():
+    page = (ROOT / "docs/configuration.md").read_text()
+    assert [key for key in flatten(efficientdet(0)) if f"`{key}`" not in page] == []
