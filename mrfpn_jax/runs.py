@@ -112,6 +112,8 @@ class Workdir:
         return None
 
     def write(self, run: Run) -> None:
+        if (stored_run := self.read_if_started()) and stored_run.differences(run):
+            raise UserError(f"Another run has just started in {self.path}. Pick another --workdir.")
         versions = {name: metadata.version(name) for name in _LIBRARIES}
         stored = {
             "format_version": FORMAT_VERSION,

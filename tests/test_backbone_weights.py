@@ -10,13 +10,14 @@ import mrfpn_jax
 from mrfpn_jax.config.keys import fill_unset
 from mrfpn_jax.models.build import build_detector
 from mrfpn_jax.weights import timm
+from mrfpn_jax.weights.names import weights_name
 from tests.helpers import relative_error
 
 
 def model_config(backbone, pretrained):
     config = mrfpn_jax.get_config("efficientdet_d0")
     config.model.backbone, config.model.pretrained = backbone, pretrained
-    config.model.pretrained = timm.weights_name(config.model)
+    config.model.pretrained = weights_name(config.model)
     return config
 
 

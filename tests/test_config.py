@@ -5,6 +5,7 @@ import sys
 import pytest
 
 import mrfpn_jax
+from mrfpn_jax.commands.tables import summary_table
 from mrfpn_jax.config.defaults import efficientdet
 from mrfpn_jax.config.derived import derive_length, derive_schedule
 from mrfpn_jax.config.keys import flatten, override
@@ -12,6 +13,7 @@ from mrfpn_jax.config.loading import shipped_configs
 from mrfpn_jax.config.validation import validated
 from mrfpn_jax.main import main
 from tests.helpers import ROOT
+from tests.tiny import tiny_config
 
 
 def derived(name, images, **settings):
@@ -136,6 +138,13 @@ def test_summary_gives_the_published_counts(size, parameters, gflops, capsys):
     assert sum(part["parameters"] for part in report["parts"].values()) == parameters
     # The published figures also count some element-wise operations.
     assert report["flops"] / 1e9 == pytest.approx(gflops, rel=0.04)
+
+
+def test_summary_times_the_model_and_its_neck():
+    report = mrfpn_jax.summary(tiny_config(), time=True)
+    assert report["fps"] > 0
+    assert report["neck_seconds"] > 0
+    assert "FPS with NMS" in summary_table(report)
 
 
 def test_every_key_is_documented():

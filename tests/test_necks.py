@@ -7,6 +7,7 @@ import pytest
 from mrfpn_jax.models.necks.bifpn import BiFPN
 from mrfpn_jax.models.necks.cam import allocate_channels, balanced_map
 from mrfpn_jax.models.necks.mrfpn import MRFPN
+from mrfpn_jax.ops.normalization import batch_norm, identity
 
 
 def sigmoid(x):
@@ -145,3 +146,20 @@ def test_the_whole_neck(residual_from):
     residual = inputs if residual_from == "backbone" else fused
     expected = {level: attention * x + x for level, x in residual.items()}
     assert_pyramids_equal(jax.jit(neck.apply)(variables, maps), expected)
+
+
+@pytest.mark.parametrize("pooling", ["none", "max"])
+def test_compiling_does_not_change_cams_gradient(pooling):
+    """With `jnp.max` it does, by up to a third: see mrfpn_jax.ops.resize."""
+    pyramid, weights = (random_pyramid([16] * 5, seed) for seed in (0, 1))
+    scale = np.random.default_rng(2).normal(size=16).astype("f")
+
+    def score(pyramid):
+        fused = {n: batch_norm(x, scale, scale, 1e-3, identity)[0] for n, x in pyramid.items()}
+        return sum(
+            (x * weights[n]).sum() for n, x in allocate_channels(fused, weights, pooling).items()
+        )
+
+    compiled = jax.jit(jax.grad(score))(pyramid)
+    with jax.disable_jit():
+        assert_pyramids_equal(compiled, jax.grad(score)(pyramid))

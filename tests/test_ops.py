@@ -11,7 +11,7 @@ from mrfpn_jax.ops import boxes as box_ops
 from mrfpn_jax.ops.activations import swish
 from mrfpn_jax.ops.anchors import Anchors
 from mrfpn_jax.ops.depthwise import depthwise_conv
-from mrfpn_jax.ops.losses import focal_loss
+from mrfpn_jax.ops.losses import focal_loss, huber_loss
 from mrfpn_jax.ops.matching import match
 from mrfpn_jax.ops.nms import nms, top_pairs
 from mrfpn_jax.ops.normalization import batch_norm, identity
@@ -110,6 +110,11 @@ def test_focal_loss_stays_finite_for_huge_logits():
     loss, gradient = jax.value_and_grad(lambda x: focal_loss(x, targets, 0.25, 1.5).sum())(logits)
     assert loss == pytest.approx(1e4)
     np.testing.assert_allclose(gradient, [-0.25, 0, 0, 0.75])
+
+
+def test_huber_loss_equals_optax():
+    ours, plain = partial(huber_loss, delta=0.1), partial(optax.huber_loss, delta=0.1)
+    assert_same_values_and_gradients(ours, plain, 0.2 * normal(0, 500), tolerance=1e-6)
 
 
 def test_box_coding():

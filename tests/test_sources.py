@@ -102,6 +102,13 @@ def test_splits_match_classes_by_name_and_keep_their_own_ids(tmp_path):
     assert valid.objects.boxes[0].tolist() == [1, 2, 31, 42]
 
 
+def test_a_resized_image_is_refused_before_training(tmp_path):
+    write_coco(tmp_path, "train", {1: "cat"}, [{"category_id": 1}])
+    Image.new("RGB", (40, 30)).save(tmp_path / "train/a.jpg")
+    with pytest.raises(UserError, match="is 40x30, but its labels are for 80x60"):
+        Catalog(str(tmp_path)).load("train")
+
+
 def test_a_folder_may_have_a_plus_in_its_name(tmp_path):
     write_voc(tmp_path / "cats+dogs é", {"train": {"a b": [CAT]}})
     assert Catalog(str(tmp_path / "cats+dogs é")).load("train").image_ids == ["a b"]
@@ -121,6 +128,7 @@ def test_training_images_are_never_scored_in_silence(tmp_path, capsys):
     ("file", "contents", "message"),
     [
         ("JPEGImages/a.jpg", None, "lists images that are not in"),
+        ("JPEGImages/a.jpg", "<html>", r"a\.jpg is not a readable image"),
         ("Annotations/a.xml", None, "lists images with no labels"),
         ("Annotations/a.xml", "<annotation>", r"a\.xml is not well-formed"),
         ("Annotations/a.xml", "<annotation><object><name>x</name></object></annotation>", "xmin"),

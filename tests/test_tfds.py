@@ -110,7 +110,8 @@ def test_voc_records_hold_the_labels_of_the_xml(voc_dir):
 
 @pytest.mark.parametrize("route", ["folder", "tfds"])
 def test_mrfpn_d1_at_its_own_size(route, request, data, hub, tmp_path, record_property):
-    settings = {"train.batch_size": 2, "train.steps": 40, "train.optimizer": "adamw"}
+    settings = {"train.batch_size": 2, "train.steps": 100}
+    settings |= {"train.optimizer": "adamw", "train.learning_rate": 5e-3}
     if route == "tfds":
         settings["data.tfds_dir"] = request.getfixturevalue("coco_dir")
     else:

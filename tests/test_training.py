@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 
 import numpy as np
 import orbax.checkpoint as ocp
@@ -18,6 +19,7 @@ import mrfpn_jax
 from mrfpn_jax.config.keys import override
 from mrfpn_jax.data import loader
 from mrfpn_jax.main import main
+from mrfpn_jax.runs import Workdir
 from tests import tiny
 from tests.helpers import (
     COMMAND,
@@ -108,12 +110,13 @@ def test_a_stopped_and_killed_run_ends_with_the_same_weights(finished, tmp_path)
     assert read_json(tmp_path / "eval.json") == read_json(finished / "eval.json")
 
 
-def test_four_devices_give_the_losses_of_one(finished, tmp_path, record_property):
-    done = cli(*TINY, f"--workdir={tmp_path}", env=ON_FOUR)
-    assert "4 x cpu" in done.stderr
-    one, four = ([line["loss"] for line in read_metrics(run)[:3]] for run in (finished, tmp_path))
-    record_property("error", np.abs(np.divide(four, one) - 1).tolist())
-    assert four == pytest.approx(one, rel=1e-4)
+def test_a_run_moves_from_one_device_to_four(finished, copy):
+    shutil.rmtree(copy / "checkpoints/24")
+    assert "4 x cpu" in cli(f"--workdir={copy}", env=ON_FOUR).stderr
+    one, four = (read_metrics(run)[20] for run in (finished, copy))
+    assert four["step"] == 21
+    assert four["loss"] == pytest.approx(one["loss"], rel=1e-5)
+    assert four["gradient_norm"] == pytest.approx(one["gradient_norm"], rel=1e-3)
 
 
 def test_four_devices_score_like_one(copy):
@@ -124,10 +127,14 @@ def test_four_devices_score_like_one(copy):
     assert len(read_json(copy / "4/detections.json")) == len(read_json(copy / "detections.json"))
 
 
-def test_the_sharded_step_gathers_no_activations():
+def test_four_devices_give_the_losses_of_one_and_gather_no_activations(record_property):
     command = [sys.executable, "-m", "tests.tiny"]
-    output = subprocess.check_output(command, cwd=ROOT, env=os.environ | ON_FOUR)
-    collectives = json.loads(output)
+    (one, _), (four, collectives) = (
+        json.loads(subprocess.check_output(command, cwd=ROOT, env=os.environ | env))
+        for env in (ON_CPU, ON_FOUR)
+    )
+    record_property("error", np.abs(np.divide(four, one) - 1).max())
+    assert four == pytest.approx(one, rel=1e-8)
     assert {kind for _, kind in collectives} == {"all-reduce"}
     # Weights and statistics have no axis of the batch's length.
     assert not [shapes for shapes, _ in collectives if re.search(r"\[12,\d+,\d+", shapes)]
@@ -167,6 +174,16 @@ def test_someone_elses_folder_is_refused(tmp_path):
         mrfpn_jax.train(tiny_request(), tmp_path)
 
 
+def test_a_run_that_started_while_this_one_compiled_is_not_overwritten(finished, tmp_path):
+    late = Workdir(tmp_path)
+    assert late.read_if_started() is None
+    first = Workdir(finished).read()
+    Workdir(tmp_path).write(first)
+    with pytest.raises(mrfpn_jax.UserError, match="has just started"):
+        late.write(replace(first, fingerprints={"train": "other", "eval": "other"}))
+    assert late.read().fingerprints == first.fingerprints
+
+
 def test_a_run_killed_in_its_last_evaluation_repeats_only_that(copy, finished):
     (copy / "eval.json").unlink()
     report = mrfpn_jax.train(tiny_request(), copy)
@@ -176,7 +193,7 @@ def test_a_run_killed_in_its_last_evaluation_repeats_only_that(copy, finished):
 
 def test_eval_of_other_weights_or_data_keeps_the_runs_results(copy, tmp_path):
     own = (copy / "eval.json").read_bytes()
-    assert mrfpn_jax.evaluate(copy, checkpoint=16)["step"] == 16
+    assert mrfpn_jax.evaluate(copy, tiny.SETTINGS, checkpoint=16)["step"] == 16
     other = write_voc(tmp_path / "other", {"val": {"a": [("triangle", 5, 5, 50, 50, 0)]}})
     report = mrfpn_jax.evaluate(copy, {"data.source": str(other)}, checkpoint="best")
     assert report["step"] == int(*os.listdir(copy / "checkpoints/best"))

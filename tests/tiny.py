@@ -1,4 +1,4 @@
-"""The smallest real MRFPN. Run as a script, it prints the collectives of its compiled step."""
+"""The smallest real MRFPN. As a script, it takes a few steps on however many devices there are."""
 
 import json
 import re
@@ -10,6 +10,9 @@ import mrfpn_jax
 from mrfpn_jax.config.derived import derive_schedule
 from mrfpn_jax.config.keys import fill_unset, override
 from mrfpn_jax.config.validation import validated
+from mrfpn_jax.data.augment import Augmentation
+from mrfpn_jax.data.loader import training_examples
+from mrfpn_jax.data.sources import shapes
 from mrfpn_jax.devices import Devices
 from mrfpn_jax.models.build import build_detector
 from mrfpn_jax.structures import Batch
@@ -48,12 +51,28 @@ def blank_batch(size):
     )
 
 
-if __name__ == "__main__":
+def float64_steps(count):
+    """Their losses, and the compiled step's collectives. Rounding is too small to grow here."""
+    jax.config.update("jax_enable_x64", True)
     config, devices = tiny_config(), Devices()
-    detector = build_detector(config)
-    packing = Packing(detector)
-    state = jax.eval_shape(lambda v: initial_state(packing.pack(v), config.train), packing.shapes)
+    detector = build_detector(config, np.float64)
+    packing, random = Packing(detector), np.random.default_rng(0)
+    model = packing.pack(jax.tree.map(lambda x: random.uniform(-0.5, 0.5, x.shape), packing.shapes))
+    state = devices.replicate(initial_state(model, config.train))
+    examples = training_examples(
+        shapes.source().splits["val"](), (128, 128), Augmentation((1, 2)), 8, 0
+    )
+    batches, seed = examples.batch(config.train.batch_size), np.uint32(0)
     step = jit_train_step(detector, packing, config.train, devices)
-    text = step.lower(state, blank_batch(12), np.uint32(0), np.int32(0)).compile().as_text()
+    step = step.lower(state, batches[0], seed, np.int32(0)).compile()
+    losses = []
+    for number in range(count):
+        state, metrics = step(state, devices.shard(batches[number]), seed, np.int32(number))
+        assert metrics.applied
+        losses.append(float(sum(metrics.losses.values())))
     pattern = r"= (.*?) (all-\w+|all-to-all|collective-\w+|reduce-scatter)(?:-start)?\("
-    print(json.dumps(re.findall(pattern, text)))
+    return losses, re.findall(pattern, step.as_text())
+
+
+if __name__ == "__main__":
+    print(json.dumps(float64_steps(6)))

@@ -18,6 +18,7 @@ from mrfpn_jax.data.catalog import Catalog
 from mrfpn_jax.data.records import Split
 from mrfpn_jax.errors import UserError
 from mrfpn_jax.runs import FREE_KEYS, Run, Workdir
+from mrfpn_jax.weights.names import weights_name
 
 
 def evaluate(
@@ -31,12 +32,13 @@ def evaluate(
     config = copy.deepcopy(run.config)
     override(config, overrides)
     config = validated(config)
-    if fixed := [
-        key for key in overrides if not key.startswith(("data.", "eval.", "train.precision"))
-    ]:
-        raise UserError(
-            f"{fixed[0]} is fixed by the run. eval takes data.*, eval.* and train.precision."
-        )
+    config.model.pretrained = weights_name(config.model)
+    for key in overrides.keys() - FREE_KEYS:
+        if not key.startswith(("data.", "eval.")) and config[key] != run.config[key]:
+            raise UserError(
+                f"{key} is fixed by the run, at {run.config[key]}. "
+                "eval can change data.*, eval.* and train.precision."
+            )
     if output and Path(output, workdir.config_file.name).exists():
         raise UserError(
             f"{output} holds a run, whose results would be overwritten. Pick another --output."

@@ -14,6 +14,7 @@ from mrfpn_jax.data.catalog import Catalog, source_names
 from mrfpn_jax.data.records import Split
 from mrfpn_jax.errors import UserError, some_of
 from mrfpn_jax.runs import FREE_KEYS, Run, Workdir
+from mrfpn_jax.weights.names import weights_name
 
 _OBJECT_PADDING_STEP = 8
 
@@ -69,7 +70,7 @@ def resolve_run(config: ConfigDict, splits: Splits, workdir: Workdir, stored: Ru
     config.data.source = sources[0] if len(sources) == 1 else sources
     if config.data.tfds_dir and "://" not in config.data.tfds_dir:
         config.data.tfds_dir = str(Path(config.data.tfds_dir).expanduser().resolve())
-    config.model.pretrained = timm.weights_name(config.model)
+    config.model.pretrained = weights_name(config.model)
 
     most_objects = int(np.bincount(train.objects.image[train.objects.trainable]).max())
     from_data = {

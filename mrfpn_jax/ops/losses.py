@@ -33,3 +33,8 @@ def _focal_loss_jvp(
     slope = jnp.exp(gamma * log_error) * (error + gamma * (1 - error) * cross_entropy)
     slope *= jnp.where(is_target, -alpha, 1 - alpha)
     return focal_loss(logits, is_target, alpha, gamma), slope * tangents[0]
+
+
+def huber_loss(errors: Array, delta: float) -> Array:
+    size = jnp.abs(errors)
+    return jnp.where(size < delta, 0.5 * errors * errors, delta * (size - 0.5 * delta))

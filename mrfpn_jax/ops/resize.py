@@ -1,4 +1,9 @@
-"""Moving feature maps between pyramid levels."""
+"""Moving feature maps between pyramid levels, and max-pooling them.
+
+The maxima here are selections. The gradient of `jnp.max` instead looks for the entries that
+equal the result; XLA may compute those entries again with other rounding, and the gradient
+is then lost in silence.
+"""
 
 from functools import partial, reduce
 
@@ -13,35 +18,36 @@ from mrfpn_jax.ops.padding import Padding, window_pads
 @partial(jax.jit, static_argnums=1)
 def halve(x: Array, padding: Padding) -> Array:
     """EfficientDet's 3x3 max-pool of stride 2."""
-    x = jnp.pad(x, ((0, 0), *window_pads(x.shape, 3, 2, padding), (0, 0)), constant_values=-np.inf)
-    # As slices, because the gradient of `reduce_window` is a scalar loop on the CPU.
-    for axis in (1, 2):
-        last = x.shape[axis] - 2
-        x = reduce(jnp.maximum, (lax.slice_in_dim(x, i, last + i, 2, axis) for i in range(3)))
-    return x
+    rows, columns = window_pads(x.shape, 3, 2, padding)
+    return _max_pool(_max_pool(x, 1, 3, 2, rows), 2, 3, 2, columns)
 
 
 @partial(jax.jit, static_argnums=1)
 def resize(x: Array, shape: tuple[int, int]) -> Array:
     """Resizes to another level's (height, width): max-pool down, nearest neighbour up."""
     for axis, size in zip((1, 2), shape, strict=True):
-        if size > x.shape[axis]:
-            x = _repeat(x, axis, size)
-        elif size < x.shape[axis]:
-            x = _pool(x, axis, size)
+        length = x.shape[axis]
+        if size < length:
+            # Windows do not overlap; the last is short where the length does not divide.
+            window = -(-length // size)
+            x = _max_pool(x, axis, window, window, (0, window * size - length))
+        elif size % length == 0:
+            x = jnp.repeat(x, size // length, axis)
+        else:
+            x = jnp.take(x, np.arange(size) * length // size, axis, mode="clip")
     return x
 
 
-def _repeat(x: Array, axis: int, size: int) -> Array:
-    length = x.shape[axis]
-    if size % length == 0:
-        return jnp.repeat(x, size // length, axis)
-    return jnp.take(x, np.arange(size) * length // size, axis, mode="clip")
+def global_max_pool(x: Array) -> Array:
+    """[B, H, W, C] to [B, 1, 1, C]."""
+    pixels = x.reshape(len(x), -1, x.shape[-1])
+    is_highest = jnp.arange(pixels.shape[1])[:, None] == pixels.argmax(1, keepdims=True)
+    return jnp.where(is_highest, pixels, 0).sum(1)[:, None, None]
 
 
-def _pool(x: Array, axis: int, size: int) -> Array:
-    """Windows do not overlap; the last is short where the length does not divide."""
-    window = -(-x.shape[axis] // size)
-    pads = [(0, window * size - x.shape[axis] if i == axis else 0) for i in range(x.ndim)]
-    x = jnp.pad(x, pads, constant_values=-np.inf)
-    return x.reshape(*x.shape[:axis], size, window, *x.shape[axis + 1 :]).max(axis + 1)
+def _max_pool(x: Array, axis: int, window: int, stride: int, pads: tuple[int, int]) -> Array:
+    # As slices, because the gradient of `reduce_window` is a scalar loop on the CPU.
+    x = jnp.pad(x, [pads if n == axis else (0, 0) for n in range(x.ndim)], constant_values=-np.inf)
+    span = x.shape[axis] - window + 1
+    taps = (lax.slice_in_dim(x, start, start + span, stride, axis) for start in range(window))
+    return reduce(lambda best, tap: jnp.where(tap > best, tap, best), taps)

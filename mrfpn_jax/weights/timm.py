@@ -41,18 +41,6 @@ def timm_name(path: tuple[str, ...]) -> str:
     return f"{renamed('/'.join(path[:-1]), _RULES)}.{LEAF_NAMES[path[-1]]}"
 
 
-def weights_name(model: ConfigDict) -> str | bool:
-    """`model.pretrained` as a full Hugging Face id, an absolute path or False."""
-    given = model.pretrained
-    if isinstance(given, bool):
-        return given and f"timm/tf_{model.backbone}.ns_jft_in1k"
-    path = Path(given).expanduser()
-    is_id = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", given)
-    if path.exists() or not is_id or path.suffix in (".safetensors", ".pth", ".pt", ".bin"):
-        return str(path.resolve())
-    return given if "/" in given else f"timm/{given}"
-
-
 def conventions(model: ConfigDict) -> dict[str, Any]:
     """The padding and pixel statistics that `model.pretrained` was trained with."""
     if not model.pretrained:

@@ -4,13 +4,14 @@ import json
 import math
 import os
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mrfpn_jax.data.images import file_reader
+from mrfpn_jax.data.images import checked_sizes, file_reader
 from mrfpn_jax.data.records import Objects, Source, Split
 from mrfpn_jax.errors import UserError, some_of
 
@@ -41,11 +42,12 @@ def _read(file: Path) -> Split:
     except ValueError as error:
         raise UserError(f"{file} is not valid JSON: {error}.") from None
     try:
-        return from_dataset(dataset, _split_name(file), _locate_images(file, dataset["images"]))
+        split = from_dataset(dataset, _split_name(file), _locate_images(file, dataset["images"]))
     except KeyError as error:
         raise UserError(f"{file} is not in COCO's format: an entry lacks {error}.") from None
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, AttributeError) as error:
         raise UserError(f"{file}: {error}") from None
+    return replace(split, sizes=checked_sizes(split.files, list(map(tuple, split.sizes.tolist()))))
 
 
 def _locate_images(file: Path, images: list[dict[str, Any]]) -> list[str]:

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from mrfpn_jax.data.images import file_reader, stored_size
+from mrfpn_jax.data.images import checked_sizes, file_reader
 from mrfpn_jax.data.records import Objects, Source, Split
 from mrfpn_jax.errors import UserError, some_of
 
@@ -79,9 +79,9 @@ def _read(root: Path, image_list: Path, year: int) -> Split:
         )
 
     sizes, found = [], []
-    for position, (annotation, file) in enumerate(zip(annotations, files, strict=True)):
+    for position, annotation in enumerate(annotations):
         size, entries = _parse(annotation) if labelled else ((0, 0), [])
-        sizes.append(size if min(size) > 0 else _size_from_header(file))
+        sizes.append(size)
         found += [(position, *entry) for entry in entries]
     classes = tuple(sorted({name for _, name, _, _ in found}))
     label = {name: index for index, name in enumerate(classes)}
@@ -96,19 +96,12 @@ def _read(root: Path, image_list: Path, year: int) -> Split:
         class_ids=None,
         image_ids=ids,
         files=files,
-        sizes=np.array(sizes, np.int32).reshape(-1, 2),
+        sizes=checked_sizes(files, sizes),
         objects=Objects.from_rows(rows),
         read=file_reader(files),
         labelled=labelled,
         voc_year=year,
     )
-
-
-def _size_from_header(file: str) -> tuple[int, int]:
-    try:
-        return stored_size(Path(file).read_bytes())
-    except OSError:
-        raise UserError(f"{file} is not a readable image. Replace it.") from None
 
 
 def _parse(path: Path) -> tuple[tuple[int, int], list[tuple[str, list[float], bool]]]:

@@ -5,7 +5,6 @@ import math
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array
 
 from mrfpn_jax.models.detectors.base import Detector
@@ -13,7 +12,7 @@ from mrfpn_jax.models.heads.separable import SeparableHead
 from mrfpn_jax.models.layers import BatchNorm, Norm, Pyramid
 from mrfpn_jax.ops import boxes as box_ops
 from mrfpn_jax.ops.anchors import Anchors
-from mrfpn_jax.ops.losses import focal_loss
+from mrfpn_jax.ops.losses import focal_loss, huber_loss
 from mrfpn_jax.ops.matching import match
 from mrfpn_jax.ops.nms import Suppression, nms, top_pairs
 from mrfpn_jax.ops.normalization import at_least_float32
@@ -75,7 +74,7 @@ class EfficientDet(Detector):
 
         boxes = jnp.take_along_axis(batch.boxes, matched[..., None], 1)
         targets = box_ops.encode(jnp.where(positive[..., None], boxes, anchors), anchors)
-        errors = optax.huber_loss(_per_anchor(offsets, 4), targets, delta=_HUBER_DELTA)
+        errors = huber_loss(_per_anchor(offsets, 4) - targets, _HUBER_DELTA)
         box_loss = self.box_weight * jnp.where(positive[..., None], errors, 0).sum() / 4
         return {"class_loss": class_loss / normaliser, "box_loss": box_loss / normaliser}
 

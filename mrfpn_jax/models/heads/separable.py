@@ -5,6 +5,7 @@ import jax.numpy as jnp
 
 from mrfpn_jax.models.layers import BatchNorm, Depthwise, Norm, Pointwise, Pyramid, scaled_init
 from mrfpn_jax.ops.activations import swish
+from mrfpn_jax.ops.normalization import at_least_float32, identity
 
 _INIT = scaled_init(1.0, "fan_in", "normal")
 _DEPTHWISE_INIT = scaled_init(1.0, "fan_in", "normal", depthwise=True)
@@ -34,4 +35,6 @@ class SeparableHead(nn.Module):
         depthwise = Depthwise(_DEPTHWISE_INIT, name="output_depthwise")
         bias_init = nn.initializers.constant(self.initial_output)
         pointwise = Pointwise(self.outputs, _INIT, bias_init, name="output")
-        return {level: pointwise(depthwise(x)) for level, x in pyramid.items()}
+        # In bfloat16, scores would tie and boxes would snap to a grid. A loss does not mind.
+        widen = identity if train else at_least_float32
+        return {level: pointwise(widen(depthwise(x))) for level, x in pyramid.items()}

@@ -7,7 +7,7 @@ from jax import Array
 
 from mrfpn_jax.models.layers import Pyramid
 from mrfpn_jax.ops.normalization import at_least_float32
-from mrfpn_jax.ops.resize import resize
+from mrfpn_jax.ops.resize import global_max_pool, resize
 
 Pooling = Literal["none", "max", "avg", "avg+max"]
 
@@ -25,6 +25,6 @@ def allocate_channels(fused: Pyramid, residual: Pyramid, pooling: Pooling = "avg
     if pooling == "none":
         return {level: x + resize(balanced, x.shape[1:3]) for level, x in residual.items()}
     wide = at_least_float32(balanced)
-    pools = {"avg": wide.mean((1, 2), keepdims=True), "max": wide.max((1, 2), keepdims=True)}
+    pools = {"avg": wide.mean((1, 2), keepdims=True), "max": global_max_pool(wide)}
     attention = jax.nn.sigmoid(sum(pools[name] for name in pooling.split("+")))
     return {level: x * (1 + attention).astype(x.dtype) for level, x in residual.items()}
