@@ -1,6 +1,7 @@
 """The command line: flags to one command."""
 
 import argparse
+import io
 import json
 import signal
 import sys
@@ -122,6 +123,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt as stop:
         print(str(stop) or "Stopped.", file=sys.stderr)
         return 128 + (stop.signal_number if isinstance(stop, Interrupted) else signal.SIGINT)
+    # A class name that the terminal cannot show must not cost the result.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     print(json.dumps(result) if args.json else text)
     return 0
 

@@ -27,10 +27,10 @@ def down(x):
     return np.nanmax(windows(x)[:, 1::2, 1::2], (4, 5))
 
 
-def random_pyramid(widths, seed=0):
+def random_pyramid(widths, seed=0, batch=2, dtype=np.float32):
     random = np.random.default_rng(seed)
     return {
-        level: random.normal(size=(2, 2 ** (7 - level), 2 ** (7 - level), width)).astype("f")
+        level: random.normal(size=(batch, 2 ** (7 - level), 2 ** (7 - level), width)).astype(dtype)
         for level, width in enumerate(widths, 3)
     }
 
@@ -151,8 +151,8 @@ def test_the_whole_neck(residual_from):
 @pytest.mark.parametrize("pooling", ["none", "max"])
 def test_compiling_does_not_change_cams_gradient(pooling):
     """With `jnp.max` it does, by up to a third: see mrfpn_jax.ops.resize."""
-    pyramid, weights = (random_pyramid([16] * 5, seed) for seed in (0, 1))
-    scale = np.random.default_rng(2).normal(size=16).astype("f")
+    pyramid, weights = (random_pyramid([16] * 5, seed, 12, np.float64) for seed in (0, 1))
+    scale = np.random.default_rng(2).normal(size=16)
 
     def score(pyramid):
         fused = {n: batch_norm(x, scale, scale, 1e-3, identity)[0] for n, x in pyramid.items()}
@@ -160,6 +160,7 @@ def test_compiling_does_not_change_cams_gradient(pooling):
             (x * weights[n]).sum() for n, x in allocate_channels(fused, weights, pooling).items()
         )
 
-    compiled = jax.jit(jax.grad(score))(pyramid)
-    with jax.disable_jit():
-        assert_pyramids_equal(compiled, jax.grad(score)(pyramid))
+    with jax.enable_x64():
+        compiled = jax.jit(jax.grad(score))(pyramid)
+        with jax.disable_jit():
+            assert_pyramids_equal(compiled, jax.grad(score)(pyramid))

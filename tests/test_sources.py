@@ -94,7 +94,7 @@ def test_joined_sources_match_classes_by_name_and_keep_ids_apart(tmp_path):
 
 def test_splits_match_classes_by_name_and_keep_their_own_ids(tmp_path):
     write_coco(tmp_path, "train", {0: "cat", 7: "dog"}, [{"category_id": 0}])
-    write_coco(tmp_path, "valid", {1: "owl", 2: "dog"}, [{"category_id": 2}, {"category_id": 1}])
+    write_coco(tmp_path, "valid", {1: "owl", 2: " dog "}, [{"category_id": 2}, {"category_id": 1}])
     train, valid = splits_for(tmp_path)
     assert (train.classes, train.class_ids) == (("cat", "dog"), (0, 7))
     assert (valid.classes, valid.class_ids) == (("cat", "dog", "owl"), (None, 2, 1))
@@ -114,11 +114,24 @@ def test_a_folder_may_have_a_plus_in_its_name(tmp_path):
     assert Catalog(str(tmp_path / "cats+dogs é")).load("train").image_ids == ["a b"]
 
 
+@pytest.mark.parametrize(
+    ("folder", "eval_split", "train_split"),
+    [("VOC2007", "val", "train"), (".", "VOC2007/test", "VOC2007/trainval+VOC2012/trainval")],
+)
+def test_the_default_training_split_avoids_the_one_to_score(
+    tmp_path, folder, eval_split, train_split
+):
+    train, _ = splits_for(write_devkit(tmp_path) / folder, "mrfpn_d1_voc", eval_split=eval_split)
+    assert train.name == train_split
+
+
 def test_training_images_are_never_scored_in_silence(tmp_path, capsys):
     write_voc(tmp_path, {"train": {"a": [CAT], "b": [CAT]}, "val": {"b": [CAT]}})
-    with pytest.raises(UserError, match=r"Set data\.eval_split"):
+    with pytest.raises(UserError, match=r"Set data\.train_split and data\.eval_split"):
         splits_for(tmp_path)
-    splits_for(tmp_path, eval_split="val")
+    with pytest.raises(UserError, match=r"Set data\.train_split"):
+        splits_for(tmp_path, eval_split="val")
+    splits_for(tmp_path, train_split="train", eval_split="val")
     assert "1 of the images in val are also in train" in capsys.readouterr().err
     with pytest.raises(UserError, match="count images twice"):
         splits_for(tmp_path, train_split="train+val")
@@ -150,6 +163,7 @@ def test_a_broken_voc_folder_names_the_file(tmp_path, file, contents, message):
         ({"category_id": 5}, "category_id 5"),
         ({"category_id": 1, "image_id": 9}, "image_id 9"),
         ({"category_id": 1, "bbox": [1, 2, float("nan"), 4]}, "not four numbers"),
+        ({"category_id": 1, "bbox": [1, None, "n/a", 4]}, "not four numbers"),
         ({}, "lacks 'category_id'"),
     ],
 )

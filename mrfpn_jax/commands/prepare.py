@@ -22,7 +22,7 @@ def prepare(source: str, tfds_dir: str | None, archives: str | None = None) -> d
 def _build(name: str, tfds_dir: str | None, archives: str | None) -> None:
     if importlib.util.find_spec("tensorflow") is None:
         raise UserError(
-            "Preparing tfds data needs TensorFlow. In the checkout, run: pip install '.[prepare]'"
+            f"Preparing tfds data needs TensorFlow. Run:\n  {tfds_source.INSTALL_EXTRA}"
         )
     import requests
     import tensorflow_datasets as tfds

@@ -28,20 +28,22 @@ def load_splits(config: ConfigDict) -> Splits:
     """Both splits, with the training split's classes first."""
     data = config.data
     catalog = Catalog(data.source, data.tfds_dir)
-    train = catalog.load(data.train_split or catalog.default_train_split(data.voc_recipe))
-    if not train.objects.trainable.any():
-        raise UserError(
-            f"The split {train.name} has no objects to learn. Set data.train_split to one that has."
-        )
-    train = train.with_classes((), None)
+    candidates = [data.train_split] if data.train_split else catalog.train_splits(data.voc_recipe)
     evaluation = catalog.load(data.eval_split or catalog.default_eval_split(data.voc_recipe))
-    if shared := len(set(train.files) & set(evaluation.files)):
+    for name in candidates:
+        train = catalog.load(name)
+        if not (shared := len(set(train.files) & set(evaluation.files))):
+            break
+    else:
         overlap = f"{shared:,} of the images in {evaluation.name} are also in {train.name}"
-        if data.eval_split is None:
+        if unset := [f"data.{key}" for key in ("train_split", "eval_split") if not data[key]]:
             raise UserError(
-                f"{overlap}, so it cannot be the default for evaluation. Set data.eval_split."
+                f"{overlap}, which would inflate its scores. Set {' and '.join(unset)}."
             )
         say(f"Note: {overlap}, so its scores will be too high.")
+    if not train.objects.trainable.any():
+        raise UserError(f"The split {train.name} has no objects to learn. Set data.train_split.")
+    train = train.with_classes((), None)
     return Splits(train, for_classes(evaluation, train.classes, train.class_ids))
 
 

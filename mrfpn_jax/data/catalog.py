@@ -86,6 +86,14 @@ class Catalog:
     def default_train_split(self, voc_recipe: str) -> str:
         return self._defaults(voc_recipe)[0] or self._refuse("data.train_split")
 
+    def train_splits(self, voc_recipe: str) -> list[str]:
+        """The default, then smaller ones that leave more images free for evaluation."""
+        plain = "+".join(
+            name for prefix in self._sources for name in self._named(prefix, _TRAIN_NAMES)
+        )
+        choices = (self.default_train_split(voc_recipe), self.default_train_split("07+12"), plain)
+        return list(dict.fromkeys(filter(None, choices)))
+
     def default_eval_split(self, voc_recipe: str) -> str:
         return self._defaults(voc_recipe)[1] or self._refuse("data.eval_split")
 

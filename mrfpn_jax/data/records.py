@@ -82,7 +82,7 @@ class Split:
             own = dict(zip(self.classes, self.class_ids, strict=True))
             new_ids = tuple(own.get(name) for name in names)
         else:
-            unused = max(filter(None, ids or ()), default=0) + 1
+            unused = max((key for key in ids or () if isinstance(key, int)), default=0) + 1
             new_ids = (*(ids or ()), *range(unused, unused + len(names) - len(ids or ())))
         position = {name: index for index, name in enumerate(names)}
         renumber = np.array([position[name] for name in self.classes], np.int32)

@@ -64,6 +64,13 @@ def _locate_images(file: Path, images: list[dict[str, Any]]) -> list[str]:
     return files
 
 
+def _is_box(box: Any) -> bool:
+    try:
+        return len(box) == 4 and math.isfinite(sum(map(float, box)))
+    except (TypeError, ValueError):
+        return False
+
+
 def from_dataset(dataset: dict[str, Any], name: str, files: list[str]) -> Split:
     """A split from parsed COCO JSON. Categories that share a name are one class."""
     images, annotations = dataset["images"], dataset.get("annotations", [])
@@ -76,7 +83,9 @@ def from_dataset(dataset: dict[str, Any], name: str, files: list[str]) -> Split:
     categories = sorted(dataset["categories"], key=lambda category: category["id"])
     ids_by_name: dict[str, list[int]] = {}
     for category in categories:
-        ids_by_name.setdefault(str(category["name"]), []).append(category["id"])
+        if category["name"] is None or not (class_name := str(category["name"]).strip()):
+            raise ValueError(f"Category {category['id']} has no name.")
+        ids_by_name.setdefault(class_name, []).append(category["id"])
     label = {key: index for index, keys in enumerate(ids_by_name.values()) for key in keys}
 
     def row(annotation: dict[str, Any]) -> tuple[float, ...]:
@@ -85,7 +94,7 @@ def from_dataset(dataset: dict[str, Any], name: str, files: list[str]) -> Split:
             fault = f"has image_id {image!r}, which is not among the images"
         elif category not in label:
             fault = f"has category_id {category!r}, which is not among the categories"
-        elif len(box) != 4 or not math.isfinite(sum(map(float, box))):
+        elif not _is_box(box):
             fault = f"has bbox {box}, which is not four numbers"
         else:
             x, y, width, height = map(float, box)

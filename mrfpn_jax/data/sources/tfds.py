@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shlex
+import sys
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -24,6 +25,7 @@ PREFIX = "tfds:"
 CLASS_COUNTS = {"coco/2014": 80, "coco/2017": 80, "voc/2007": 20, "voc/2012": 20}
 # The records number COCO's classes from 0, in the order of these ids.
 COCO_IDS = tuple(sorted(set(range(1, 91)) - {12, 26, 29, 30, 45, 66, 68, 69, 71, 83}))
+INSTALL_EXTRA = f"{shlex.quote(sys.executable)} -m pip install -e '.[prepare]'  # in the checkout"
 _INDEX_VERSION = 1
 
 
@@ -68,10 +70,9 @@ def _info(folder: epath.Path) -> dict[str, Any]:
 
 def _prepare_commands(names: Sequence[str], tfds_dir: str) -> str:
     source = "+".join(PREFIX + name for name in names)
+    command = [sys.executable, "-m", "mrfpn_jax.main", "prepare", source]
     return (
-        "  pip install '.[prepare]'    # in the checkout; adds TensorFlow\n"
-        f"  python -m mrfpn_jax.main prepare {source} "
-        f"--config.data.tfds_dir={shlex.quote(tfds_dir)}"
+        f"  {INSTALL_EXTRA}\n  {shlex.join(command)} --config.data.tfds_dir={shlex.quote(tfds_dir)}"
     )
 
 
