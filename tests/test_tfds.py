@@ -120,11 +120,16 @@ def test_mrfpn_d1_at_its_own_size(route, request, data, hub, tmp_path, record_pr
     report = json.loads(done.stdout)
     assert (report["images"], report["pretrained"]) == (50, "timm/tf_efficientnet_b1.ns_jft_in1k")
     assert read_metrics(tmp_path)[-1]["skipped_steps"] == 0
-    truth = data / "tiny_coco/annotations/instances_val2017.json"
-    expected = pycocotools_figures(truth, tmp_path / "detections.json")
-    record_property("figures", (report["AP"], expected[0], report["AR100"]))
-    assert report["AP"] > 0, "or agreeing would show nothing"
-    assert [report[name] for name in METRICS] == pytest.approx(expected, rel=1e-9)
+    # So short a run finds little in val, and agreeing on 0 would show nothing: score train too.
+    seen = {"data.eval_split": "train" if route == "tfds" else "train2017"}
+    cli("eval", f"--workdir={tmp_path}", *flags(seen), f"--output={tmp_path}/seen")
+    for folder, split in ((tmp_path, "val2017"), (tmp_path / "seen", "train2017")):
+        truth = data / f"tiny_coco/annotations/instances_{split}.json"
+        expected = pycocotools_figures(truth, folder / "detections.json")
+        printed = [read_json(folder / "eval.json")[name] for name in METRICS]
+        record_property(split, (printed[0], expected[0]))
+        assert printed == pytest.approx(expected, rel=1e-9)
+    assert expected[0] > 0
 
 
 def test_absent_data_says_what_to_run(tmp_path, capsys):
