@@ -7,6 +7,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import mrfpn_jax
+from mrfpn_jax.config.derived import LONG_RUN_MODEL
 from mrfpn_jax.config.keys import fill_unset
 from mrfpn_jax.models.build import build_detector
 from mrfpn_jax.weights import timm
@@ -23,7 +24,7 @@ def model_config(backbone, pretrained):
 
 def feature_error(folder, name, pretrained):
     config = model_config(name.removeprefix("tf_").split(".")[0], pretrained)
-    fill_unset(config, {**timm.conventions(config.model), "model.bn_momentum": 0.9})
+    fill_unset(config, timm.conventions(config.model) | LONG_RUN_MODEL)
     detector, photo = build_detector(config), np.load(folder / "photo.npy")
     images = detector.normalized(photo, np.array([photo.shape[1:3]]))
     like = jax.eval_shape(detector.backbone.init, jax.random.key(0), images)

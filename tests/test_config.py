@@ -41,6 +41,7 @@ def test_a_full_run_derives_efficientdets_values():
     assert (train.steps, train.warmup_steps, train.learning_rate) == (739_294, 7393, 0.02)
     assert (train.ema_decay, config.model.bn_momentum) == (0.9998, 0.99)
     assert config.data.scale_range == (0.1, 2.0)
+    assert config.model.head.output_init == "fan_in"
 
 
 def test_a_short_run_derives_milder_values_but_keeps_what_is_set():
@@ -48,6 +49,7 @@ def test_a_short_run_derives_milder_values_but_keeps_what_is_set():
     assert (config.train.warmup_steps, config.train.learning_rate) == (30, 0.5)
     assert (config.model.bn_momentum, config.data.scale_range) == (0.9, (0.8, 1.3))
     assert config.train.ema_decay**300 < 1e-6
+    assert config.model.head.output_init == "small"
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
+from mrfpn_jax.config.derived import LONG_RUN_MODEL
 from mrfpn_jax.config.keys import fill_unset
 from mrfpn_jax.data.catalog import Catalog, source_names
 from mrfpn_jax.data.sources import tfds
@@ -27,7 +28,7 @@ def summary(config: ConfigDict, timed: bool) -> dict[str, Any]:
     if config.model.num_classes is None:
         config.model.num_classes = _class_count(config.data)
     # None of these changes a count or a time, so no download is needed.
-    fill_unset(config, {**CONVENTIONS, "model.bn_momentum": 0.99})
+    fill_unset(config, CONVENTIONS | LONG_RUN_MODEL)
     devices = Devices(config.train.precision)
     detector = build_detector(config, devices.dtype)
     shapes = variable_shapes(detector)

@@ -57,6 +57,7 @@ def efficientdet(size: int) -> ConfigDict:
             },
             "head": {
                 "depth": head_depth,
+                "output_init": placeholder(str),
                 "anchor_scale": 5.0 if size == 7 else 4.0,
                 "anchor_octaves": 3,
                 "anchor_shapes": ((1.0, 1.0), (2**0.5, 2**-0.5), (2**-0.5, 2**0.5)),

@@ -1,7 +1,7 @@
 """Values that follow from the data, the batch and the run's length, unless they are set.
 
 A long run gets EfficientDet's published values. A short one gets milder ones, because it has
-no time to recover from a long warm-up, stale averages or strong jitter.
+no time to recover from a long warm-up, stale averages, strong jitter or noisy first outputs.
 """
 
 import math
@@ -9,6 +9,10 @@ import math
 from ml_collections import ConfigDict
 
 from mrfpn_jax.config.keys import fill_unset
+
+SHORT_RUN_STEPS = 10_000
+# What a model that is only built, and not trained, takes for the values that a run derives.
+LONG_RUN_MODEL = {"model.bn_momentum": 0.99, "model.head.output_init": "fan_in"}
 
 
 def derive_length(config: ConfigDict, images: int) -> None:
@@ -27,6 +31,7 @@ def derive_schedule(config: ConfigDict, images: int) -> None:
         "train.warmup_steps": min(max(round(epoch), 500), steps // 10),
         "train.ema_decay": min(max(1 - 20 / steps, 0.0), 0.9998),
         "model.bn_momentum": min(max(1 - 30 / steps, 0.9), 0.99),
+        "model.head.output_init": "small" if steps < SHORT_RUN_STEPS else "fan_in",
         "data.scale_range": (round(0.8 - 0.7 * jitter, 3), round(1.3 + 0.7 * jitter, 3)),
         "eval.every": max(1000, math.ceil(steps / 10)),
     }

@@ -21,6 +21,7 @@ _CHOICES = {
     "model.neck.fusion": ("weighted", "sum"),
     "model.neck.pooling": ("none", "max", "avg", "avg+max"),
     "model.neck.residual_from": ("backbone", "neck"),
+    "model.head.output_init": ("fan_in", "small"),
     "train.optimizer": ("sgd", "adamw"),
     "train.precision": ("auto", "float32", "bfloat16"),
     "eval.nms": ("hard", "soft"),

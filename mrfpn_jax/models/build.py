@@ -40,6 +40,7 @@ def build_detector(config: ConfigDict, dtype: DTypeLike = jnp.float32) -> Effici
         ),
         num_classes=model.num_classes,
         head_depth=head.depth,
+        output_init=head.output_init,
         anchors=Anchors(head.anchor_scale, head.anchor_octaves, head.anchor_shapes),
         norm=norm,
         focal_alpha=head.focal_alpha,

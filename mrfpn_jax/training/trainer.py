@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from mrfpn_jax.config.derived import SHORT_RUN_STEPS
 from mrfpn_jax.console import say
 from mrfpn_jax.data.augment import Augmentation
 from mrfpn_jax.data.loader import batches, training_examples
@@ -25,8 +26,6 @@ from mrfpn_jax.training.packing import Packing
 from mrfpn_jax.training.state import State, initial_state, named, packed
 from mrfpn_jax.training.step import jit_train_step
 from mrfpn_jax.weights.timm import load_backbone
-
-_SHORT_RUN_STEPS = 10_000
 
 
 class Trainer:
@@ -105,7 +104,7 @@ class Trainer:
         )
         if empty := int(split.objects.empty.sum()):
             say(f"Note: {empty:,} boxes have no area, and are left out of training.")
-        if train.optimizer == "sgd" and train.steps < _SHORT_RUN_STEPS:
+        if train.optimizer == "sgd" and train.steps < SHORT_RUN_STEPS:
             say(
                 "Note: SGD learns little in so few steps. AdamW does much better: "
                 "--config.train.optimizer=adamw --config.train.learning_rate=2e-3"

@@ -8,6 +8,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from mrfpn_jax.config.defaults import efficientdet
+from mrfpn_jax.config.derived import LONG_RUN_MODEL
 from mrfpn_jax.config.keys import fill_unset
 from mrfpn_jax.errors import UserError
 from mrfpn_jax.models.build import build_detector
@@ -86,9 +87,8 @@ def effdet_config(name: str, num_classes: int) -> ConfigDict:
     config.model.num_classes = num_classes
     config.model.padding = "same" if match[1] else "symmetric"
     config.model.head.anchor_shapes = _ANCHOR_SHAPES
-    config.model.bn_momentum = 0.99
     config.eval.nms = "hard"
-    fill_unset(config, CONVENTIONS)
+    fill_unset(config, CONVENTIONS | LONG_RUN_MODEL)
     return config
 
 

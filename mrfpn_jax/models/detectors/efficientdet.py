@@ -1,6 +1,7 @@
 """EfficientDet's heads, loss and decoding, over any backbone and neck. MRFPN shares them."""
 
 import math
+from functools import partial
 
 import flax.linen as nn
 import jax
@@ -35,6 +36,7 @@ class EfficientDet(Detector):
     neck: nn.Module
     num_classes: int
     head_depth: int = 3
+    output_init: str = "fan_in"
     anchors: Anchors = Anchors()
     norm: Norm = BatchNorm
     focal_alpha: float = 0.25
@@ -47,8 +49,11 @@ class EfficientDet(Detector):
 
     def setup(self) -> None:
         count, prior = self.anchors.per_cell, -math.log(1 / _CLASS_PRIOR - 1)
-        self.class_head = SeparableHead(count * self.num_classes, self.head_depth, prior, self.norm)
-        self.box_head = SeparableHead(count * 4, self.head_depth, 0.0, self.norm)
+        head = partial(
+            SeparableHead, depth=self.head_depth, norm=self.norm, output_init=self.output_init
+        )
+        self.class_head = head(count * self.num_classes, initial_output=prior)
+        self.box_head = head(count * 4)
 
     def __call__(self, images: Array, train: bool = False) -> tuple[Pyramid, Pyramid]:
         """Class logits and box offsets at every level, for normalised images."""

@@ -9,6 +9,8 @@ from mrfpn_jax.ops.normalization import at_least_float32, identity
 
 _INIT = scaled_init(1.0, "fan_in", "normal")
 _DEPTHWISE_INIT = scaled_init(1.0, "fan_in", "normal", depthwise=True)
+# EfficientDet's starts the outputs as noise; RetinaNet's starts them at the prior.
+_OUTPUT_INITS = {"fan_in": _INIT, "small": nn.initializers.normal(0.01)}
 
 
 class SeparableHead(nn.Module):
@@ -18,6 +20,7 @@ class SeparableHead(nn.Module):
     depth: int
     initial_output: float = 0.0
     norm: Norm = BatchNorm
+    output_init: str = "fan_in"
 
     @nn.compact
     def __call__(self, pyramid: Pyramid, train: bool = False) -> Pyramid:
@@ -34,7 +37,9 @@ class SeparableHead(nn.Module):
             }
         depthwise = Depthwise(_DEPTHWISE_INIT, name="output_depthwise")
         bias_init = nn.initializers.constant(self.initial_output)
-        pointwise = Pointwise(self.outputs, _INIT, bias_init, name="output")
+        pointwise = Pointwise(
+            self.outputs, _OUTPUT_INITS[self.output_init], bias_init, name="output"
+        )
         # In bfloat16, scores would tie and boxes would snap to a grid. A loss does not mind.
         widen = identity if train else at_least_float32
         return {level: pointwise(widen(depthwise(x))) for level, x in pyramid.items()}
