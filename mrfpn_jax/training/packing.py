@@ -1,7 +1,7 @@
 """A model's hundreds of arrays as three vectors.
 
 The optimizer, the average and the finite check are then a few long loops. As one small loop for
-each array they triple the compile time, and each is a kernel launch on a GPU.
+each array they double the compile time, and each is a kernel launch on a GPU.
 """
 
 from collections import defaultdict
