@@ -1,8 +1,17 @@
 """Object detection in JAX: MRFPN and EfficientDet."""
 
-from mrfpn_jax.api import evaluate, summary, train
+from mrfpn_jax.api import evaluate, inspect, score, summary, train
 from mrfpn_jax.config.loading import get_config
 from mrfpn_jax.errors import DivergedError, UserError
 
 __version__ = "0.1.0"
-__all__ = ["DivergedError", "UserError", "evaluate", "get_config", "summary", "train"]
+__all__ = [
+    "DivergedError",
+    "UserError",
+    "evaluate",
+    "get_config",
+    "inspect",
+    "score",
+    "summary",
+    "train",
+]

@@ -11,6 +11,11 @@ def say(message: str) -> None:
     tqdm.write(message, file=sys.stderr)
 
 
+def printable(text: str) -> str:
+    """Users' text, with nothing left in it that a terminal would act on."""
+    return text if text.isprintable() else repr(text)
+
+
 def progress(iterable: Iterable[Any] | None = None, **options: Any) -> tqdm:
     # A log file keeps every redraw, so it gets few.
     interval = 0.2 if sys.stderr.isatty() else 10.0

@@ -29,6 +29,6 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 
 def some_of(names: Iterable[object], limit: int = 3) -> str:
     """The first few names, and a count of the rest."""
-    listed = [str(name) for name in names]
+    listed = list(names)
     rest = f" and {len(listed) - limit:,} more" if len(listed) > limit else ""
-    return ", ".join(listed[:limit]) + rest
+    return ", ".join(map(str, listed[:limit])) + rest

@@ -13,17 +13,20 @@ from typing import Any
 from ml_collections import ConfigDict
 
 import mrfpn_jax
-from mrfpn_jax.commands.tables import evaluation_table, summary_table
+from mrfpn_jax.api import DATA_CONFIG
+from mrfpn_jax.commands.tables import audit_table, evaluation_table, summary_table
 from mrfpn_jax.config.keys import override
 from mrfpn_jax.config.loading import shipped_configs
 from mrfpn_jax.errors import DivergedError, Interrupted, UserError
 
 _OVERRIDE = "--config."
 _COMMANDS = """commands:
-  train           train, evaluate and save; the same command again resumes (the default)
-  eval            score a checkpoint of --workdir
-  summary         parameters and FLOPs of --config, whole and by part
-  prepare SOURCE  download and prepare tfds data, such as tfds:coco/2017
+  train                   train, evaluate and save; the same command resumes (the default)
+  eval                    score a checkpoint of --workdir
+  inspect SOURCE          audit a data set, and write a report to --output
+  score TRUTH DETECTIONS  score COCO-format results against a COCO file or any data set
+  summary                 parameters and FLOPs of --config, whole and by part
+  prepare SOURCE          download and prepare tfds data, such as tfds:coco/2017
 
 --config.KEY=VALUE sets any key, as in --config.data.source=my_dataset
 """
@@ -31,6 +34,8 @@ _COMMANDS = """commands:
 _OPTIONS = {
     "train": {"config", "workdir"},
     "eval": {"config", "workdir", "checkpoint", "output"},
+    "inspect": {"source", "config", "output"},
+    "score": {"source", "detections"},
     "summary": {"config", "workdir", "time"},
     "prepare": {"source", "archives"},
 }
@@ -49,11 +54,12 @@ def _parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, dict[str, str]
     add = parser.add_argument
     add("command", nargs="?", default="train", choices=_OPTIONS, help=argparse.SUPPRESS)
     add("source", nargs="?", help=argparse.SUPPRESS)
+    add("detections", nargs="?", help=argparse.SUPPRESS)
     add("--config", metavar="FILE_OR_NAME", help="a config file, or the name of a shipped one")
     add("--workdir", metavar="DIR", help="the run's folder (default: runs/CONFIG_NAME)")
     add("--json", action="store_true", help="print the result as one JSON object")
     add("--checkpoint", metavar="WHICH", help="eval: last (the default), best, or a step")
-    add("--output", metavar="DIR", help="eval: where to write the results")
+    add("--output", metavar="DIR", help="eval, inspect: where to write the results")
     add("--time", action="store_true", help="summary: also measure FPS and the neck's time")
     add("--archives", metavar="DIR", help="prepare: a folder of archives already downloaded")
     add("--version", action="version", version=mrfpn_jax.__version__)
@@ -63,9 +69,8 @@ def _parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, dict[str, str]
     args = parser.parse_intermixed_args(arguments)
     for option in sorted(set().union(*_OPTIONS.values()) - _OPTIONS[args.command]):
         if value := getattr(args, option):
-            parser.error(
-                f"{args.command} does not take {value if option == 'source' else '--' + option}"
-            )
+            shown = value if option in ("source", "detections") else f"--{option}"
+            parser.error(f"{args.command} does not take {shown}")
     return args, {flag.removeprefix(_OVERRIDE): getattr(args, flag) for flag in flags}
 
 
@@ -78,8 +83,8 @@ def _workdir(args: argparse.Namespace) -> str:
 
 
 def _config(args: argparse.Namespace, overrides: dict[str, str]) -> ConfigDict:
-    if args.config:
-        config = mrfpn_jax.get_config(args.config)
+    if args.config or args.command in ("inspect", "score"):
+        config = mrfpn_jax.get_config(args.config or DATA_CONFIG)
     else:
         from mrfpn_jax.runs import Workdir
 
@@ -103,7 +108,19 @@ def _run(args: argparse.Namespace, overrides: dict[str, str]) -> tuple[dict[str,
         return folders, "\n".join(
             f"{name} is ready in {folder}" for name, folder in folders.items()
         )
-    if args.command == "eval":
+    if args.command == "inspect":
+        if not (args.source or args.config or "data.source" in overrides):
+            raise UserError("Run it as: inspect SOURCE --output=DIR")
+        config = _config(args, overrides)
+        report = mrfpn_jax.inspect(
+            args.source or config.data.source, args.output or "inspection", config
+        )
+        return report, audit_table(report)
+    if args.command == "score":
+        if not args.detections:
+            raise UserError("Run it as: score TRUTH DETECTIONS.json")
+        report = mrfpn_jax.score(args.source, args.detections, _config(args, overrides))
+    elif args.command == "eval":
         report = mrfpn_jax.evaluate(
             _workdir(args), overrides, args.checkpoint or "last", args.output
         )
@@ -127,7 +144,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     print(json.dumps(result) if args.json else text)
-    return 0
+    return 2 if result.get("usable") is False else 0
 
 
 if __name__ == "__main__":

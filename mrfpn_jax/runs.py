@@ -13,7 +13,7 @@ import mrfpn_jax
 from mrfpn_jax.config.defaults import efficientdet
 from mrfpn_jax.config.keys import assign, flatten
 from mrfpn_jax.errors import UserError
-from mrfpn_jax.files import write_json
+from mrfpn_jax.files import AUDIT_FILE, require_writable, write_json
 
 FORMAT_VERSION = 1
 # These do not change what a run computes, beyond rounding, so they may change on resume.
@@ -21,6 +21,7 @@ FORMAT_VERSION = 1
 FREE_KEYS = frozenset(
     {
         "data.source",
+        "data.images",
         "data.tfds_dir",
         "data.threads",
         "data.max_objects",
@@ -32,9 +33,20 @@ FREE_KEYS = frozenset(
         "train.keep_checkpoints",
         "eval.every",
         "eval.batch_size",
+        "eval.scorer",
     }
 )
-_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "numpy", "pycocotools")
+_LIBRARIES = (
+    "jax",
+    "jaxlib",
+    "flax",
+    "optax",
+    "orbax-checkpoint",
+    "grain",
+    "numpy",
+    "pycocotools",
+    "hotcoco",
+)
 
 
 @dataclass(frozen=True)
@@ -44,7 +56,7 @@ class Run:
     config: ConfigDict
     derived: tuple[str, ...]  # the keys that were left unset
     classes: tuple[str, ...]
-    class_ids: tuple[int | None, ...]
+    class_ids: tuple[int | str | None, ...]
     fingerprints: dict[str, str]  # of the "train" and "eval" labels
 
     def differences(self, other: "Run") -> list[str]:
@@ -71,6 +83,8 @@ class Workdir:
         self.path = Path(path).expanduser().resolve()
         self.config_file = self.path / "config.json"
         self.metrics_file = self.path / "metrics.jsonl"
+        self.roster_file = self.path / "images.json"
+        self.audit_file = self.path / AUDIT_FILE
         self.checkpoints = self.path / "checkpoints"
 
     def read(self) -> Run:
@@ -99,12 +113,9 @@ class Workdir:
         """The run in this folder. If there is none, checks that one can be written safely."""
         if self.config_file.exists():
             return self.read()
-        nearest = next(path for path in (self.path, *self.path.parents) if path.exists())
-        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-            raise UserError(
-                f"{nearest} is not a folder that can be written. Pick another --workdir."
-            )
-        for name in (self.checkpoints.name, self.metrics_file.name, "eval.json", "detections.json"):
+        require_writable(self.path, "--workdir")
+        own = (self.checkpoints, self.metrics_file, self.roster_file, self.audit_file)
+        for name in (*(path.name for path in own), "eval.json", "detections.json"):
             if (self.path / name).exists():
                 raise UserError(
                     f"{self.path} holds {name} but no config.json. Pick another --workdir."

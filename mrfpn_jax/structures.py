@@ -15,6 +15,11 @@ class Batch(NamedTuple):
     labels: Tensor  # [B, G] from 0
     valid: Tensor  # [B, G] False for padding
 
+    @property
+    def present(self) -> Tensor:
+        """[B] False for an image that could not be read, which must add nothing to a loss."""
+        return self.sizes[:, 0] > 0
+
 
 class Detections(NamedTuple):
     boxes: Tensor  # [B, D, 4] in canvas pixels

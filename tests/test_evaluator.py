@@ -2,10 +2,10 @@
 
 import json
 
-import cv2
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from PIL import Image
 
 import mrfpn_jax
 from mrfpn_jax.data.catalog import Catalog
@@ -36,7 +36,9 @@ def test_every_image_counts_once_in_its_own_pixels(tmp_path, batch_size, canvas)
         x, y, w, h = width // 5, height // 7, width // 2, 2 * height // 3
         picture = np.zeros((height, width, 3), np.uint8)
         picture[y : y + h, x : x + w] = 255
-        cv2.imwrite(str(tmp_path / f"{image_id}.png"), picture)
+        exif = Image.Exif()
+        exif[0x0112] = (1, 3, 6, 1, 8, 5, 7)[len(images)]  # labelled as stored
+        Image.fromarray(picture).save(tmp_path / f"{image_id}.png", exif=exif)
         images.append(
             {"id": image_id, "file_name": f"{image_id}.png", "height": height, "width": width}
         )
@@ -57,3 +59,7 @@ def test_every_image_counts_once_in_its_own_pixels(tmp_path, batch_size, canvas)
     assert (report["AP"], report["images"]) == (pytest.approx(1), 7)
     assert [found["image_id"] for found in read_json(tmp_path / "detections.json")] == ids
     assert pycocotools_figures(truth, tmp_path / "detections.json")[0] == pytest.approx(1)
+
+    (tmp_path / "17.png").write_bytes(b"")
+    report = evaluator.score(evaluator.detect({}), 0, "model")
+    assert (report["AP"], report["images"], report["unreadable_images"]) == (pytest.approx(1), 6, 1)

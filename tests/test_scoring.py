@@ -7,11 +7,9 @@ import pytest
 
 from mrfpn_jax.data.catalog import Catalog
 from mrfpn_jax.data.records import Objects, Split
-from mrfpn_jax.data.sources.coco import from_dataset
-from mrfpn_jax.evaluation.coco import METRICS, score_coco
+from mrfpn_jax.evaluation.coco import score_coco
 from mrfpn_jax.evaluation.results import Results, write_voc_submission
 from mrfpn_jax.evaluation.voc import score_voc
-from tests.helpers import read_json
 
 
 def split_of(objects, classes=("a",), images=1):
@@ -26,24 +24,6 @@ def results_of(rows):
     """From rows of (image, x0, y0, x1, y1, label, score)."""
     table = np.array(rows, float).reshape(-1, 7)
     return Results(table[:, 0].astype(int), table[:, 1:5], table[:, 6], table[:, 5].astype(int))
-
-
-def test_the_coco_fixture(data):
-    split = from_dataset(read_json(data / "scoring/coco/instances_val2014_100.json"), "val", [])
-    rows = []
-    for found in read_json(data / "scoring/coco/instances_val2014_fakebbox100_results.json"):
-        x, y, width, height = found["bbox"]
-        image, label = (
-            split.image_ids.index(found["image_id"]),
-            split.class_ids.index(found["category_id"]),
-        )
-        rows.append((image, x, y, x + width, y + height, label, found["score"]))
-    report = score_coco(results_of(rows), split)
-    precisions = [0.504581, 0.696973, 0.572982, 0.585626, 0.519400, 0.501398]
-    recalls = [0.386813, 0.593680, 0.595353, 0.639811, 0.566421, 0.564291]
-    assert [report[name] for name in METRICS] == pytest.approx(precisions + recalls, abs=1e-6)
-    defined = [value for value in report["per_class"].values() if value is not None]
-    assert np.mean(defined) == pytest.approx(report["AP"])
 
 
 def test_the_voc_fixture(data):

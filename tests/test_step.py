@@ -12,6 +12,7 @@ import mrfpn_jax
 from mrfpn_jax.devices import Devices, best_precision
 from mrfpn_jax.models.build import build_detector
 from mrfpn_jax.models.detectors.base import Detector
+from mrfpn_jax.models.detectors.efficientdet import EfficientDet
 from mrfpn_jax.structures import Batch
 from mrfpn_jax.training.metrics_log import MetricsLog
 from mrfpn_jax.training.packing import Packing
@@ -47,7 +48,9 @@ def run(values, **settings):
     state = devices.replicate(initial_state(packing.pack(variables), train))
     step, states = jit_train_step(detector, packing, train, devices), []
     for number, value in enumerate(values):
-        batch = Batch(None, None, np.full(devices.count, value, np.float32), None, None)
+        batch = Batch(
+            None, np.ones((devices.count, 2)), np.full(devices.count, value, np.float32), None, None
+        )
         given, (state, metrics) = state, step(state, batch, np.uint32(0), np.int32(number))
         assert all(leaf.is_deleted() for leaf in jax.tree.leaves(given)), "it is donated"
         states.append(named(jax.tree.map(np.array, state), packing))
@@ -94,8 +97,8 @@ def test_a_non_finite_step_changes_nothing(optimizer, poison):
 
 def test_only_a_lasting_run_of_skips_stops_training(tmp_path):
     log = MetricsLog(tmp_path / "metrics.jsonl", start=0, steps=100, batch_size=1)
-    good = Metrics({"class_loss": 1.0, "box_loss": 2.0}, 1.0, 0.1, True)
-    bad = Metrics({"class_loss": 1.0, "box_loss": np.nan}, np.nan, 0.1, False)
+    good = Metrics({"class_loss": 1.0, "box_loss": 2.0}, 1.0, 0.1, 0, True)
+    bad = Metrics({"class_loss": 1.0, "box_loss": np.nan}, np.nan, 0.1, 0, False)
     for metrics in [bad] * 9 + [good] + [bad] * 9:
         log.add(metrics)
     log.write(19)
@@ -138,3 +141,19 @@ def test_the_step_lowers_for_accelerators_in_bfloat16(platform):
     assert len(convolutions) > 20
     assert all("bf16" in line for line in convolutions)
     assert {aval.dtype.name for aval in exported.out_avals} == {"float32", "int32", "bool"}
+
+
+def test_an_unreadable_image_adds_nothing_to_the_loss():
+    class Pooled(nn.Module):
+        def __call__(self, x, train):
+            return x if isinstance(x, dict) else {3: nn.avg_pool(x, (8, 8), (8, 8))}
+
+    detector = EfficientDet(Pooled(), Pooled(), num_classes=2, head_depth=0)
+    batch = blank_batch(2)
+    batch.boxes[0, 0], batch.valid[0, 0], batch.sizes[1] = (10, 10, 50, 50), True, 0
+    variables = detector.init(jax.random.key(0), jnp.zeros((1, 128, 128, 3)))
+    loss = jax.jit(lambda batch: detector.apply(variables, batch, method="loss"))
+    alone = loss(jax.tree.map(lambda x: x[:1], batch))
+    assert loss(batch) == pytest.approx(alone)
+    batch.sizes[1] = 128
+    assert loss(batch)["class_loss"] > alone["class_loss"], "a background does count"

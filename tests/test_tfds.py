@@ -13,7 +13,8 @@ from mrfpn_jax import UserError
 from mrfpn_jax.data.catalog import Catalog
 from mrfpn_jax.evaluation.coco import METRICS
 from mrfpn_jax.main import main
-from tests.helpers import cli, flags, pycocotools_figures, read_json, read_metrics, write_devkit
+from tests.datasets import write_devkit
+from tests.helpers import cli, flags, pycocotools_figures, read_json, read_metrics
 
 VOC = "tfds:voc/2007+tfds:voc/2012"
 
@@ -98,14 +99,14 @@ def test_coco_records_hold_the_labels_of_the_json(coco_dir, data):
 
 def test_voc_records_hold_the_labels_of_the_xml(voc_dir):
     catalog, folder = Catalog(VOC, str(voc_dir)), Catalog(str(voc_dir / "VOCdevkit"))
-    paper = catalog.load(catalog.default_train_split("07++12"))
+    paper = catalog.load(catalog.default_splits("07++12")[0])
     assert len(paper) == 3 * 40 + 3
     assert paper.objects.difficult.any()
     assert_same_labels(paper, folder.load("train+val+VOC2007/test"))
-    server = catalog.load(catalog.default_eval_split("07++12"))
+    server = catalog.load(catalog.default_splits("07++12")[1])
     assert (server.name, server.labelled, server.voc_year) == ("voc/2012/test", False, 2012)
-    assert len(catalog.load(catalog.default_train_split("07+12"))) == 2 * 40 + 3
-    assert catalog.load(catalog.default_eval_split("07+12")).voc_year == 2007
+    assert len(catalog.load(catalog.default_splits("07+12")[0])) == 2 * 40 + 3
+    assert catalog.load(catalog.default_splits("07+12")[1]).voc_year == 2007
 
 
 @pytest.mark.parametrize("route", ["folder", "tfds"])

@@ -21,6 +21,7 @@ from mrfpn_jax.data import loader
 from mrfpn_jax.main import main
 from mrfpn_jax.runs import Workdir
 from tests import tiny
+from tests.datasets import write_devkit, write_voc
 from tests.helpers import (
     COMMAND,
     ROOT,
@@ -28,8 +29,6 @@ from tests.helpers import (
     flags,
     read_json,
     read_metrics,
-    write_devkit,
-    write_voc,
 )
 
 TINY = ["--config=quickstart", *flags(tiny.SETTINGS)]

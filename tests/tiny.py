@@ -11,7 +11,7 @@ from mrfpn_jax.config.derived import derive_schedule
 from mrfpn_jax.config.keys import fill_unset, override
 from mrfpn_jax.config.validation import validated
 from mrfpn_jax.data.augment import Augmentation
-from mrfpn_jax.data.loader import training_examples
+from mrfpn_jax.data.loader import TrainingImages, plan
 from mrfpn_jax.data.sources import shapes
 from mrfpn_jax.devices import Devices
 from mrfpn_jax.models.build import build_detector
@@ -36,7 +36,7 @@ SETTINGS = {
 def tiny_config():
     config = mrfpn_jax.get_config("quickstart")
     override(config, SETTINGS)
-    fill_unset(config, {**CONVENTIONS, "model.num_classes": 3})
+    fill_unset(config, {**CONVENTIONS, "model.num_classes": 3, "eval.max_detections": 100})
     derive_schedule(config, images=2048)
     return validated(config)
 
@@ -59,9 +59,8 @@ def float64_steps(count):
     packing, random = Packing(detector), np.random.default_rng(0)
     model = packing.pack(jax.tree.map(lambda x: random.uniform(-0.5, 0.5, x.shape), packing.shapes))
     state = devices.replicate(initial_state(model, config.train))
-    examples = training_examples(
-        shapes.source().splits["val"](), (128, 128), Augmentation((1, 2)), 8, 0
-    )
+    images = TrainingImages(shapes.source().splits["val"](), (128, 128), Augmentation((1, 2)))
+    examples = images.examples(plan(128, seed=0), max_objects=8)
     batches, seed = examples.batch(config.train.batch_size), np.uint32(0)
     step = jit_train_step(detector, packing, config.train, devices)
     step = step.lower(state, batches[0], seed, np.int32(0)).compile()

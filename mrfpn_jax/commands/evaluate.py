@@ -5,17 +5,25 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from ml_collections import ConfigDict
 
-from mrfpn_jax.commands.resolve import for_classes
+from mrfpn_jax.config.derived import detections_for
 from mrfpn_jax.config.keys import flatten, override
 from mrfpn_jax.config.validation import validated
 from mrfpn_jax.console import say
+from mrfpn_jax.data.audit import fit
+from mrfpn_jax.data.audit.holdout import hold_out
 from mrfpn_jax.data.catalog import Catalog
+from mrfpn_jax.data.findings import Finding, tell
+from mrfpn_jax.data.partition import for_classes, is_holdout
 from mrfpn_jax.data.records import Split
+from mrfpn_jax.data.roster import Roster, read_rosters
+from mrfpn_jax.data.split_names import HOLDOUT
 from mrfpn_jax.errors import UserError
 from mrfpn_jax.runs import FREE_KEYS, Run, Workdir
 from mrfpn_jax.weights.names import weights_name
@@ -31,6 +39,8 @@ def evaluate(
     run = workdir.read()
     config = copy.deepcopy(run.config)
     override(config, overrides)
+    if "data.source" in overrides and "data.images" not in overrides:
+        config.data.images = None  # they are those of the run's own data
     config = validated(config)
     config.model.pretrained = weights_name(config.model)
     for key in overrides.keys() - FREE_KEYS:
@@ -43,7 +53,18 @@ def evaluate(
         raise UserError(
             f"{output} holds a run, whose results would be overwritten. Pick another --output."
         )
-    split = for_classes(_load_split(config, run, overrides), run.classes, run.class_ids)
+    trained, evaluated = read_rosters(workdir.roster_file)
+    split = for_classes(_load_split(config, run, overrides, evaluated), run.classes, run.class_ids)
+    if "eval.max_detections" in {*run.derived} - {*overrides} or not config.eval.max_detections:
+        needed = detections_for(split.objects.most_in_an_image())
+        config.eval.max_detections = max(run.config.eval.max_detections, needed)
+    seen = [Finding("evaluated_on_training", split.files[n]) for n in trained.found_in(split)]
+    unknown = [
+        Finding("class_not_trained", split.classes[label])
+        for label in np.flatnonzero(split.class_counts())
+        if label >= len(run.classes)
+    ]
+    tell([*split.findings, *seen, *unknown, *fit.too_full(split, config.eval.max_detections)])
 
     # JAX and its libraries take seconds to import, so mistakes in the data are answered first.
     from mrfpn_jax.devices import Devices
@@ -60,22 +81,36 @@ def evaluate(
     variables = restore(saved, weights, variable_shapes(detector))
     evaluator = Evaluator(detector, len(run.classes), split, config, devices)
     results = evaluator.detect(variables)
-    report = evaluator.score(results, step, weights)
+    report = evaluator.score(results, step, weights, len(seen))
     folder = Path(output) if output else _default_folder(workdir, run, config, split, step)
     evaluator.write(results, report, folder)
     say(f"Results are in {folder}")
     return report
 
 
-def _load_split(config: ConfigDict, run: Run, overrides: Mapping[str, Any]) -> Split:
+def _load_split(
+    config: ConfigDict, run: Run, overrides: Mapping[str, Any], evaluated: Roster
+) -> Split:
     data = config.data
-    catalog = Catalog(data.source, data.tfds_dir)
-    name = data.eval_split
+    catalog, name = Catalog.of(data), data.eval_split
+    if (
+        is_holdout(catalog, name)
+        and run.config.data.eval_split == HOLDOUT
+        and catalog.has(data.train_split)
+    ):
+        # The run's own images, even if the data has since been moved or added to.
+        whole = catalog.load(data.train_split)
+        if "data.source" not in overrides or evaluated.found_in(whole):
+            own = set(evaluated.ids)
+            if len(held := whole.keeping(np.array([key in own for key in whole.image_ids]))):
+                return replace(held, name=HOLDOUT)
     is_other_data = bool(overrides.keys() & {"data.source", "data.voc_recipe"})
     # Other data keeps the run's split only if that was chosen by hand, and exists there.
     if is_other_data and "data.eval_split" not in overrides:
         name = name if "data.eval_split" not in run.derived and catalog.has(name) else None
-    return catalog.load(name or catalog.default_eval_split(data.voc_recipe))
+    if is_holdout(catalog, name):
+        return hold_out(catalog.load(catalog.train_splits(data.voc_recipe)[0]), data.holdout)[1]
+    return catalog.load(name or catalog.split_to_score(data.voc_recipe))
 
 
 def _default_folder(

@@ -1,83 +1,94 @@
 """From a config and its data to a run in which every value is known."""
 
 import copy
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 from ml_collections import ConfigDict
 
-from mrfpn_jax.config.derived import derive_length, derive_schedule
-from mrfpn_jax.config.keys import fill_unset, flatten
+from mrfpn_jax.config.derived import (
+    derive_length,
+    derive_schedule,
+    detections_for,
+    smallest_object_side,
+)
+from mrfpn_jax.config.keys import assign, fill_unset, flatten
 from mrfpn_jax.console import say
-from mrfpn_jax.data.catalog import Catalog, source_names
+from mrfpn_jax.data.audit import fit
+from mrfpn_jax.data.audit.pictures import LOST
+from mrfpn_jax.data.catalog import Catalog
+from mrfpn_jax.data.findings import Finding, tell
+from mrfpn_jax.data.partition import Partition, for_classes, partition
 from mrfpn_jax.data.records import Split
-from mrfpn_jax.errors import UserError, some_of
+from mrfpn_jax.data.roster import read_rosters
+from mrfpn_jax.data.sources.formats import absolute_names
+from mrfpn_jax.errors import UserError
 from mrfpn_jax.runs import FREE_KEYS, Run, Workdir
 from mrfpn_jax.weights.names import weights_name
 
 _OBJECT_PADDING_STEP = 8
 
 
-class Splits(NamedTuple):
+class RunData(NamedTuple):
+    """Both splits have the training split's classes first."""
+
     train: Split
     eval: Split
+    findings: list[Finding]
+    fingerprints: dict[str, str]
 
 
-def load_splits(config: ConfigDict) -> Splits:
-    """Both splits, with the training split's classes first."""
-    data = config.data
-    catalog = Catalog(data.source, data.tfds_dir)
-    candidates = [data.train_split] if data.train_split else catalog.train_splits(data.voc_recipe)
-    evaluation = catalog.load(data.eval_split or catalog.default_eval_split(data.voc_recipe))
-    for name in candidates:
-        train = catalog.load(name)
-        if not (shared := len(set(train.files) & set(evaluation.files))):
-            break
-    else:
-        overlap = f"{shared:,} of the images in {evaluation.name} are also in {train.name}"
-        if unset := [f"data.{key}" for key in ("train_split", "eval_split") if not data[key]]:
-            raise UserError(
-                f"{overlap}, which would inflate its scores. Set {' and '.join(unset)}."
-            )
-        say(f"Note: {overlap}, so its scores will be too high.")
-    if not train.objects.trainable.any():
-        raise UserError(f"The split {train.name} has no objects to learn. Set data.train_split.")
-    train = train.with_classes((), None)
-    return Splits(train, for_classes(evaluation, train.classes, train.class_ids))
-
-
-def for_classes(
-    split: Split, classes: tuple[str, ...], ids: tuple[int | None, ...] | None
-) -> Split:
-    """A split to evaluate on, numbered like a model's `classes`."""
-    if split.classes and not set(split.classes) & set(classes):
-        raise UserError(
-            f"Classes are matched by name, and {split.name} ({some_of(split.classes)}) shares none "
-            f"with the model ({some_of(classes)}). Pick other data, or rename its classes."
+def load_data(config: ConfigDict, workdir: Workdir, stored: Run | None) -> RunData:
+    catalog = Catalog.of(config.data)
+    splits = partition(catalog, config.data)
+    findings = [*catalog.findings(splits.pools), *partition_findings(splits, config)]
+    fingerprints = {"train": splits.train.fingerprint(), "eval": splits.eval.fingerprint()}
+    if stored and fingerprints != stored.fingerprints:
+        rosters = read_rosters(workdir.roster_file)
+        train, evaluation = (
+            r.taken_from(pool) for r, pool in zip(rosters, splits.pools, strict=True)
         )
-    split = split.with_classes(classes, ids)
-    if unknown := [split.classes[n] for n in np.unique(split.objects.labels) if n >= len(classes)]:
-        say(f"Note: the model has no class for {some_of(unknown)} in {split.name}; each scores 0.")
-    return split
+        if train and evaluation:
+            say("Note: image files have changed since this run began. It keeps to its own list.")
+            tell(finding for finding in findings if finding.kind in LOST)
+            train = train.with_classes(stored.classes, stored.class_ids)
+            evaluation = for_classes(
+                replace(evaluation, name=splits.eval.name), train.classes, train.class_ids
+            )
+            return RunData(train, evaluation, findings, stored.fingerprints)
+    return RunData(splits.train, splits.eval, findings, fingerprints)
 
 
-def resolve_run(config: ConfigDict, splits: Splits, workdir: Workdir, stored: Run | None) -> Run:
+def partition_findings(splits: Partition, config: ConfigDict) -> list[Finding]:
+    train, evaluation, _ = splits
+    cap, told = config.eval.max_detections, set(train.findings)
+    return [
+        *train.findings,
+        *(finding for finding in evaluation.findings if finding not in told),
+        *fit.absent_classes(train, evaluation),
+        *fit.small_objects(train, config.data.image_size, smallest_object_side(config)),
+        *(fit.too_full(evaluation, cap) if cap else ()),
+    ]
+
+
+def resolve_run(config: ConfigDict, data: RunData, workdir: Workdir, stored: Run | None) -> Run:
     """The run that `config` asks for. Refuses if `workdir` holds another."""
     from mrfpn_jax.weights import timm  # imports JAX
 
-    config, train = copy.deepcopy(config), splits.train
+    config, train = copy.deepcopy(config), data.train
     unset = tuple(key for key, value in flatten(config).items() if value is None)
-    sources = source_names(config.data.source)
-    config.data.source = sources[0] if len(sources) == 1 else sources
+    for key in ("data.source", "data.images"):
+        if names := absolute_names(config[key]):
+            assign(config, key, names[0] if len(names) == 1 else names)
     if config.data.tfds_dir and "://" not in config.data.tfds_dir:
         config.data.tfds_dir = str(Path(config.data.tfds_dir).expanduser().resolve())
     config.model.pretrained = weights_name(config.model)
 
-    most_objects = int(np.bincount(train.objects.image[train.objects.trainable]).max())
+    most_objects = train.objects.most_in_an_image()
     from_data = {
         "data.train_split": train.name,
-        "data.eval_split": splits.eval.name,
+        "data.eval_split": data.eval.name,
         "data.max_objects": -(-most_objects // _OBJECT_PADDING_STEP) * _OBJECT_PADDING_STEP,
         "model.num_classes": len(train.classes),
     }
@@ -98,13 +109,14 @@ def resolve_run(config: ConfigDict, splits: Splits, workdir: Workdir, stored: Ru
             config, {key: stored.config[key] for key in stored.derived if key not in FREE_KEYS}
         )
     derive_schedule(config, len(train))
+    fullest = max(most_objects, data.eval.objects.most_in_an_image())
+    fill_unset(config, {"eval.max_detections": detections_for(fullest)})
     if stored:
         fill_unset(config, {key: stored.config[key] for key in timm.CONVENTIONS})
     else:
         fill_unset(config, timm.conventions(config.model))
 
-    fingerprints = {use: split.fingerprint() for use, split in splits._asdict().items()}
-    run = Run(config, unset, train.classes, train.class_ids or (), fingerprints)
+    run = Run(config, unset, train.classes, tuple(train.class_ids or ()), data.fingerprints)
     if stored and (differences := stored.differences(run)):
         raise UserError(
             f"{workdir.path} holds a different run:\n  " + "\n  ".join(differences) + "\n"

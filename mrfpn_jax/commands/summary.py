@@ -13,8 +13,9 @@ from ml_collections import ConfigDict
 
 from mrfpn_jax.config.derived import LONG_RUN_MODEL
 from mrfpn_jax.config.keys import fill_unset
-from mrfpn_jax.data.catalog import Catalog, source_names
+from mrfpn_jax.data.catalog import Catalog
 from mrfpn_jax.data.sources import tfds
+from mrfpn_jax.data.sources.formats import absolute_names
 from mrfpn_jax.devices import Devices
 from mrfpn_jax.models.build import build_detector
 from mrfpn_jax.models.detectors.efficientdet import EfficientDet
@@ -52,13 +53,11 @@ def summary(config: ConfigDict, timed: bool) -> dict[str, Any]:
 
 
 def _class_count(data: ConfigDict) -> int:
-    first, *_ = names = source_names(data.source)
+    first, *_ = names = absolute_names(data.source)
     if all(name.startswith(first.split("/")[0]) and name.startswith(tfds.PREFIX) for name in names):
         return tfds.CLASS_COUNTS[tfds.dataset_name(first)]  # known without the data
-    catalog = Catalog(data.source, data.tfds_dir)
-    return len(
-        catalog.load(data.train_split or catalog.default_train_split(data.voc_recipe)).classes
-    )
+    catalog = Catalog.of(data)
+    return len(catalog.load(data.train_split or catalog.train_splits(data.voc_recipe)[0]).classes)
 
 
 def _multiply_adds(jaxpr: Any, part: str | None = None) -> Counter[str]:

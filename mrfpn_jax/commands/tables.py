@@ -2,38 +2,57 @@
 
 from typing import Any
 
+from mrfpn_jax.console import printable
+
 
 def _figure(value: float | None) -> str:
     return "-" if value is None else f"{value:.3f}"
 
 
-def _printable(name: str) -> str:
-    return name if name.isprintable() else repr(name)
-
-
 def evaluation_table(report: dict[str, Any]) -> str:
-    lines = [
-        f"{report['split']}: {report['images']:,} images, "
-        f"step {report['step']:,}, {report['weights']} weights"
-    ]
-    if not report["labelled"]:
+    about = f"{printable(report['split'])}: {report['images']:,} images"
+    if "step" in report:
+        about += f", step {report['step']:,}, {report['weights']} weights"
+    if report.get("training_images"):
+        about += f"; {report['training_images']:,} of the images were trained on"
+    if not report.get("labelled", True):
         file = report.get("submission", "detections.json")
-        return f"{lines[0]}\nIt has no labels, and so no score. Send {file} to its test server."
-    for prefix in ("AP", "AR"):
-        lines.append(
-            "  ".join(f"{k} {_figure(v)}" for k, v in report.items() if k.startswith(prefix))
-        )
-    columns = {"AP": report["per_class"]}
+        return f"{about}\nIt has no labels, and so no score. Send {file} to its test server."
+    lines = [about]
+    for prefix in ("AP", "AR", "mask_AP", "mask_AR"):
+        if shown := [f"{k} {_figure(v)}" for k, v in report.items() if k.startswith(prefix)]:
+            lines.append("  ".join(shown))
     if "voc_mAP" in report:
         lines.append(f"mAP {_figure(report['voc_mAP'])} ({report['voc_protocol']})")
-        columns["VOC AP"] = report["voc_per_class"]
-    names = [name for name, value in report["per_class"].items() if value is not None]
-    width = max(map(len, ["class", *map(_printable, names)]))
-    lines += ["", f"{'class':<{width}}" + "".join(f"{title:>8}" for title in columns)]
-    for name in names:
-        figures = "".join(f"{_figure(column[name]):>8}" for column in columns.values())
-        lines.append(f"{_printable(name):<{width}}{figures}")
-    return "\n".join(lines)
+    titles = {"AP": "per_class", "mask AP": "mask_per_class", "VOC AP": "voc_per_class"}
+    columns = {title: report[key] for title, key in titles.items() if key in report}
+    rows = [
+        [name, *(_figure(column[name]) for column in columns.values())]
+        for name, value in report["per_class"].items()
+        if value is not None
+    ]
+    return "\n".join([*lines, "", *_aligned([["class", *columns], *rows])])
+
+
+def audit_table(report: dict[str, Any]) -> str:
+    keys = ("images", "objects", "masks", "crowds", "backgrounds")
+    rows = [
+        [name, *(f"{split[key]:,}" for key in keys)] for name, split in report["splits"].items()
+    ]
+    lines = _aligned([["split", *keys], *rows])
+    if report["usable"]:
+        use = (printable(report[key]) for key in ("train_split", "eval_split"))
+        lines += ["", "A run would train on {} and evaluate on {}.".format(*use)]
+    else:
+        lines += ["", "A run would be refused."]
+    return "\n".join([*lines, f"The report is {report['page']}"])
+
+
+def _aligned(rows: list[list[str]]) -> list[str]:
+    """The first column to the left, and the others to the right."""
+    rows = [list(map(printable, row)) for row in rows]
+    first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return ["  ".join([name.ljust(first), *map(str.rjust, cells, others)]) for name, *cells in rows]
 
 
 def summary_table(report: dict[str, Any]) -> str:

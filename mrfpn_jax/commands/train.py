@@ -5,14 +5,17 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from mrfpn_jax.commands.resolve import load_splits, resolve_run
+from mrfpn_jax.commands.resolve import load_data, resolve_run
+from mrfpn_jax.data.findings import tell
 from mrfpn_jax.runs import Workdir
 
 
 def train(config: ConfigDict, path: str | os.PathLike[str]) -> dict[str, Any]:
     workdir = Workdir(path)
     stored = workdir.read_if_started()
-    splits = load_splits(config)
+    data = load_data(config, workdir, stored)
+    if not stored:
+        tell(data.findings)
 
     # JAX and its libraries take seconds to import, so mistakes in the data are answered first.
     from mrfpn_jax.devices import Devices
@@ -20,5 +23,5 @@ def train(config: ConfigDict, path: str | os.PathLike[str]) -> dict[str, Any]:
 
     devices = Devices(config.train.precision)
     devices.require_even_shares(config.train.batch_size)
-    run = resolve_run(config, splits, workdir, stored)
-    return Trainer(run, splits.train, splits.eval, workdir, devices).train()
+    run = resolve_run(config, data, workdir, stored)
+    return Trainer(run, data.train, data.eval, data.findings, workdir, devices).train()

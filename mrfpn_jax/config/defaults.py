@@ -27,9 +27,11 @@ def efficientdet(size: int) -> ConfigDict:
         "seed": 0,
         "data": {
             "source": _any_type("tfds:coco/2017"),
+            "images": placeholder(object),
             "tfds_dir": placeholder(object),
             "train_split": placeholder(str),
             "eval_split": placeholder(str),
+            "holdout": 0.2,
             "voc_recipe": "07+12",
             "image_size": _any_type(image_size),
             "flip": True,
@@ -88,7 +90,8 @@ def efficientdet(size: int) -> ConfigDict:
             "nms": "soft",
             "nms_iou": 0.5,
             "min_score": 0.001,
-            "max_detections": 100,
+            "max_detections": placeholder(int),
+            "scorer": "hotcoco",
             "voc_metric": placeholder(str),
         },
     }

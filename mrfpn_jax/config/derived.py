@@ -11,8 +11,14 @@ from ml_collections import ConfigDict
 from mrfpn_jax.config.keys import fill_unset
 
 SHORT_RUN_STEPS = 10_000
+COCO_DETECTIONS = 100
 # What a model that is only built, and not trained, takes for the values that a run derives.
-LONG_RUN_MODEL = {"model.bn_momentum": 0.99, "model.head.output_init": "fan_in"}
+LONG_RUN_MODEL = {
+    "model.bn_momentum": 0.99,
+    "model.head.output_init": "fan_in",
+    "eval.max_detections": COCO_DETECTIONS,
+}
+_FINEST_STRIDE = 8
 
 
 def derive_length(config: ConfigDict, images: int) -> None:
@@ -36,6 +42,18 @@ def derive_schedule(config: ConfigDict, images: int) -> None:
         "eval.every": max(1000, math.ceil(steps / 10)),
     }
     fill_unset(config, derived)
+
+
+def detections_for(objects: int) -> int:
+    """COCO's cap; or if there are more `objects` than that, one with room for mistakes too."""
+    return COCO_DETECTIONS * (
+        1 if objects <= COCO_DETECTIONS else math.ceil(1.5 * objects / COCO_DETECTIONS)
+    )
+
+
+def smallest_object_side(config: ConfigDict) -> float:
+    """In canvas pixels. A square under this has an IoU below 0.5 with every anchor."""
+    return config.model.head.anchor_scale * _FINEST_STRIDE / math.sqrt(2)
 
 
 def _ramp(value: float, start: float, end: float) -> float:

@@ -10,7 +10,7 @@ from mrfpn_jax.errors import UserError, did_you_mean
 
 _WORDS = {"none": None, "true": True, "false": False}
 # Keys that hold a name or a path, though their type is open.
-_TEXT_KEYS = {"data.source", "data.tfds_dir", "model.pretrained"}
+PATH_KEYS = {"data.source", "data.images", "data.tfds_dir", "model.pretrained"}
 _KINDS = {int: "a whole number", float: "a number", bool: "True or False", tuple: "a list like 1,2"}
 
 
@@ -76,7 +76,7 @@ def _parse(text: str, key: str, kind: type) -> Any:
         return None if text == "None" else text  # "none" is a kind of pooling
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
-    if key in _TEXT_KEYS:
+    if key in PATH_KEYS:
         return text
     try:
         value = as_tuples(ast.literal_eval(text))

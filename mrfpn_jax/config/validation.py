@@ -9,7 +9,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from mrfpn_jax.config.defaults import efficientdet
-from mrfpn_jax.config.keys import as_tuples, assign, flatten
+from mrfpn_jax.config.keys import PATH_KEYS, as_tuples, assign, flatten
 from mrfpn_jax.errors import UserError, some_of
 
 _BACKBONE_STRIDE, _TOP_STRIDE, _MAX_SIDE = 32, 128, 8192
@@ -25,6 +25,7 @@ _CHOICES = {
     "train.optimizer": ("sgd", "adamw"),
     "train.precision": ("auto", "float32", "bfloat16"),
     "eval.nms": ("hard", "soft"),
+    "eval.scorer": ("hotcoco", "pycocotools"),
     "eval.voc_metric": ("11-point", "all-point"),
 }
 
@@ -63,6 +64,8 @@ _RULES: tuple[tuple[str, Callable[[Any], bool], str], ...] = (
         "model.bn_momentum model.stochastic_depth model.head.focal_alpha train.momentum "
         "train.ema_decay eval.nms_iou eval.min_score",
     ),
+    ("a share above 0 and below 1, like 0.2", lambda value: 0 < value < 1, "data.holdout"),
+    ("a folder", lambda value: isinstance(value, str | tuple), "data.images"),
     ("from 0 to 2**32 - 1", lambda value: 0 <= value < 2**32, "seed"),
     (
         "a lower and a higher scale, like 0.8,1.3",
@@ -98,7 +101,7 @@ def validated(config: ConfigDict) -> ConfigDict:
             f"The config lacks {some_of(missing)}. Start from a shipped one: "
             'config = mrfpn_jax.get_config("mrfpn_d1").'
         )
-    for key in ("data.source", "data.tfds_dir", "model.pretrained"):
+    for key in PATH_KEYS:
         assign(config, key, _paths_as_text(as_tuples(config[key])))
     values = flatten(config)
     for key, default in defaults.items():

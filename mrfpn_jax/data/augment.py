@@ -1,4 +1,4 @@
-"""Placing a picture and its boxes on a canvas of fixed size."""
+"""Placing a picture, its boxes and its masks on a canvas of fixed size."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -50,9 +50,14 @@ def place_image(
     if placement.flip:
         image = cv2.flip(image, 1)
     image = image[top : top + canvas[0], left : left + canvas[1]]
-    placed = np.zeros((*canvas, 3), np.uint8)
+    placed = np.zeros((*canvas, *image.shape[2:]), np.uint8)
     placed[: image.shape[0], : image.shape[1]] = image
     return placed, np.array(image.shape[:2], np.int32)
+
+
+def place_mask(mask: np.ndarray, placement: Placement, canvas: tuple[int, int]) -> np.ndarray:
+    """[H, W] bool on the canvas, from a mask of 0 and 1 over the whole picture."""
+    return place_image(mask * np.uint8(255), placement, canvas)[0] > 127
 
 
 def place_boxes(

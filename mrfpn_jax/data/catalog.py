@@ -1,132 +1,174 @@
-"""From `data.source` and split names to splits."""
+"""From `data.source` and split names to audited splits."""
 
-import re
-from collections.abc import Sequence
-from pathlib import Path
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 
+from ml_collections import ConfigDict
+
+from mrfpn_jax.data.audit import objects
+from mrfpn_jax.data.audit.pictures import check_pictures
+from mrfpn_jax.data.findings import Finding, require_usable
 from mrfpn_jax.data.joining import join
 from mrfpn_jax.data.records import Source, Split
-from mrfpn_jax.data.sources import coco, shapes, tfds, voc
+from mrfpn_jax.data.sources import tfds
+from mrfpn_jax.data.sources.formats import absolute_names, open_source
+from mrfpn_jax.data.split_names import role
 from mrfpn_jax.errors import UserError, did_you_mean
-
-_TRAIN_NAMES = r"train(ing)?\d*"
-_EVAL_NAMES = (r"val(id|idation)?\d*", r"test\d*")
-
-
-def source_names(given: str | Sequence[str]) -> tuple[str, ...]:
-    """The sources that `data.source` joins, with paths made absolute."""
-    if isinstance(given, str):
-        # A folder may have "+" in its name.
-        given = [given] if Path(given).expanduser().exists() else given.split("+")
-    return tuple(
-        name
-        if name == "shapes" or name.startswith(tfds.PREFIX)
-        else str(Path(name).expanduser().resolve())
-        for name in filter(None, given)
-    )
-
-
-def _open(name: str, tfds_dir: str | None) -> list[Source]:
-    if name == "shapes":
-        return [shapes.source()]
-    if name.startswith(tfds.PREFIX):
-        return [tfds.source(name, tfds_dir)]
-    path = Path(name)
-    if not path.exists():
-        raise UserError(
-            f"data.source: {path} does not exist. Give a VOC or COCO folder, tfds:NAME or shapes."
-        )
-    if sources := coco.find(path) or voc.find(path):
-        return sources
-    raise UserError(
-        f"data.source: found no data set in {path}. Expected one of:\n"
-        "  VOC:  Annotations/*.xml, JPEGImages/*.jpg and ImageSets/Main/SPLIT.txt\n"
-        "  COCO: annotations/instances_SPLIT.json and SPLIT/*.jpg\n"
-        "  COCO: SPLIT/_annotations.coco.json and SPLIT/*.jpg"
-    )
 
 
 class Catalog:
     """The splits of one or more sources. With several, a split is named SOURCE/SPLIT."""
 
-    def __init__(self, source: str | Sequence[str], tfds_dir: str | None = None) -> None:
-        names = source_names(source)
+    def __init__(
+        self,
+        source: str | Sequence[str],
+        tfds_dir: str | None = None,
+        images: str | Sequence[str] | None = None,
+    ) -> None:
+        names, image_folders = absolute_names(source), absolute_names(images)
+        for folder in image_folders:
+            if not os.path.isdir(folder):
+                raise UserError(f"data.images: {folder} is not a folder.")
         tfds.require_prepared([name for name in names if name.startswith(tfds.PREFIX)], tfds_dir)
-        opened = [part for name in names for part in _open(name, tfds_dir)]
-        self._sources: dict[str, Source] = {}
+        # Sources share the image folders, unless each is given its own.
+        paired = len(names) == len(image_folders)
+        opened = [
+            part
+            for n, name in enumerate(names)
+            for part in open_source(
+                name, tfds_dir, image_folders[n : n + 1] if paired else image_folders
+            )
+        ]
+        self.sources: dict[str, Source] = {}
         for number, part in enumerate(opened, 1):
-            name = f"{part.name}-{number}" if f"{part.name}/" in self._sources else part.name
-            self._sources[f"{name}/" if len(opened) > 1 else ""] = part
-        self._splits = {
+            name = f"{part.name}-{number}" if f"{part.name}/" in self.sources else part.name
+            self.sources[f"{name}/" if len(opened) > 1 else ""] = part
+        self._readers = {
             prefix + split: read
-            for prefix, part in self._sources.items()
+            for prefix, part in self.sources.items()
             for split, read in part.splits.items()
         }
+        self._read: dict[str, Split] = {}
+        self._audited: dict[str, Split] = {}
+
+    @classmethod
+    def of(cls, data: ConfigDict) -> "Catalog":
+        return cls(data.source, data.tfds_dir, data.images)
+
+    @property
+    def split_names(self) -> list[str]:
+        return list(self._readers)
 
     def has(self, names: str) -> bool:
         return all(self._matches(name) for name in names.split("+"))
 
-    def load(self, names: str) -> Split:
-        """Reads and joins `a+b`. A name without its source picks that split of every source."""
-        parts = {}
+    def parts(self, names: str) -> list[str]:
+        """The splits in `a+b`. A name without its source picks that split of every source."""
+        if names in self._readers:
+            return [names]
         for name in names.split("+"):
-            if not (matches := self._matches(name)):
+            if not self._matches(name):
                 raise UserError(
-                    f"The data has no split {name!r}. {did_you_mean(name, self._splits)}"
+                    f"The data has no split {name!r}. {did_you_mean(name, self._readers)}"
                 )
-            parts.update({match: self._splits[match]() for match in matches})
+        return list(
+            dict.fromkeys(part for name in names.split("+") for part in self._matches(name))
+        )
+
+    def as_read(self, name: str) -> Split:
+        """One split, before the audit."""
+        if name not in self._read:
+            split = self._readers[name]()
+            self._read[name] = replace(split, name=name, findings=()).noting(split.findings)
+        return self._read[name]
+
+    def audited(self, name: str) -> Split:
+        """One split, repaired. Its findings may still forbid its use."""
+        if name not in self._audited:
+            split = self.as_read(name)
+            if not split.read_record:
+                split = check_pictures(split)
+            self._audited[name] = objects.check_labels(split)
+        return self._audited[name]
+
+    def load(self, names: str) -> Split:
+        """Audits and joins `a+b`, or refuses it."""
+        parts = {part: self.audited(part) for part in self.parts(names)}
+        require_usable(finding for split in parts.values() for finding in split.findings)
         split = join(names, parts)
         if not len(split):
             raise UserError(f"The split {names} has no images.")
         return split
 
+    def findings(self, used: Iterable[Split]) -> list[Finding]:
+        """Those on the sources, and on images that lie among the `used` but in no split."""
+        folders = {file.rpartition(os.sep)[0] for split in used for file in split.files}
+        listings = [source.images() for source in self.sources.values()]
+        spare = {
+            f"{folder}{os.sep}{name}"
+            for listing in listings
+            for folder in folders & listing.keys()
+            for name in listing[folder]
+        }
+        for name in sorted(self._readers, key=lambda name: name not in self._read):
+            if spare:
+                with suppress(UserError):  # a split that is not used need not be sound
+                    split = self.as_read(name)
+                    spare.difference_update(split.files, (f.where for f in split.findings))
+        return [
+            *(finding for source in self.sources.values() for finding in source.findings),
+            *(Finding("unlabelled_image", file) for file in sorted(spare)),
+        ]
+
     def _matches(self, name: str) -> list[str]:
-        return [full for full in self._splits if f"/{full}".endswith(f"/{name.strip()}")]
+        return [full for full in self._readers if f"/{full}".endswith(f"/{name.strip()}")]
 
-    def default_train_split(self, voc_recipe: str) -> str:
-        return self._defaults(voc_recipe)[0] or self._refuse("data.train_split")
-
-    def train_splits(self, voc_recipe: str) -> list[str]:
-        """The default, then smaller ones that leave more images free for evaluation."""
-        plain = "+".join(
-            name for prefix in self._sources for name in self._named(prefix, _TRAIN_NAMES)
-        )
-        choices = (self.default_train_split(voc_recipe), self.default_train_split("07+12"), plain)
-        return list(dict.fromkeys(filter(None, choices)))
-
-    def default_eval_split(self, voc_recipe: str) -> str:
-        return self._defaults(voc_recipe)[1] or self._refuse("data.eval_split")
-
-    def _refuse(self, key: str) -> str:
-        raise UserError(
-            f"Set {key}: no split has a usual name for it. There are: {', '.join(self._splits)}."
-        )
-
-    def _defaults(self, voc_recipe: str) -> tuple[str, str]:
-        years = {part.voc_year: prefix for prefix, part in self._sources.items()}
-        if len(self._sources) == 2 and years.keys() == {2007, 2012}:
+    def default_splits(self, voc_recipe: str) -> tuple[str, str]:
+        """Those to train and to evaluate on. Either is "" if no name suits."""
+        years = {part.voc_year: prefix for prefix, part in self.sources.items()}
+        if len(self.sources) == 2 and years.keys() == {2007, 2012}:
             train = [name for year in (2007, 2012) for name in self._trainval(years[year])]
             if voc_recipe == "07++12":
                 return "+".join([*train, f"{years[2007]}test"]), f"{years[2012]}test"
             return "+".join(train), f"{years[2007]}test"
         train, evaluation = [], []
-        for prefix, part in self._sources.items():
+        for prefix, part in self.sources.items():
             # By VOC's custom, where the test labels are public.
-            if part.voc_year in (0, 2007) and "test" in part.splits and self._trainval(prefix):
+            is_custom = part.voc_year == 2007 or (part.voc_year == 0 and "trainval" in part.splits)
+            if is_custom and "test" in part.splits and self._trainval(prefix):
                 train += self._trainval(prefix)
                 evaluation.append(f"{prefix}test")
             else:
-                train += self._named(prefix, _TRAIN_NAMES)
-                evaluation += self._named(prefix, *_EVAL_NAMES)
+                unnamed = [prefix + name for name in part.splits if not role(name)]
+                train += self._named(prefix, "train", "trainval") or (
+                    unnamed if not unnamed[1:] else []
+                )
+                evaluation += self._named(prefix, "val", "test")
         return "+".join(train), "+".join(evaluation)
 
+    def train_splits(self, voc_recipe: str) -> list[str]:
+        """The default, then smaller ones that leave more images free for evaluation."""
+        plain = "+".join(name for prefix in self.sources for name in self._named(prefix, "train"))
+        choices = (self.default_splits(voc_recipe)[0], self.default_splits("07+12")[0], plain)
+        return list(dict.fromkeys(filter(None, choices))) or [self._only_split("data.train_split")]
+
+    def split_to_score(self, voc_recipe: str) -> str:
+        return self.default_splits(voc_recipe)[1] or self._only_split("data.eval_split")
+
+    def _only_split(self, key: str) -> str:
+        if all(len(source.splits) == 1 for source in self.sources.values()):
+            return "+".join(self._readers)
+        raise UserError(
+            f"Set {key}: no split has a usual name for it. There are: {', '.join(self._readers)}."
+        )
+
     def _trainval(self, prefix: str) -> list[str]:
-        separate = self._named(prefix, _TRAIN_NAMES) + self._named(prefix, _EVAL_NAMES[0])
+        separate = self._named(prefix, "train") + self._named(prefix, "val")
         return self._named(prefix, "trainval") or separate
 
-    def _named(self, prefix: str, *patterns: str) -> list[str]:
-        """The first split to match a pattern, or none. Of two years, the later comes first."""
-        splits = sorted(self._sources[prefix].splits, reverse=True)
-        return [
-            prefix + s for pattern in patterns for s in splits if re.fullmatch(pattern, s, re.I)
-        ][:1]
+    def _named(self, prefix: str, *roles: str) -> list[str]:
+        """The first split to have one of the roles, or none. Of two years, the later is first."""
+        splits = sorted(self.sources[prefix].splits, reverse=True)
+        return [prefix + s for wanted in roles for s in splits if role(s) == wanted][:1]

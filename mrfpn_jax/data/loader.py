@@ -8,9 +8,20 @@ from typing import Any, NamedTuple
 import grain
 import numpy as np
 
-from mrfpn_jax.data.augment import Augmentation, fit, place_boxes, place_image
-from mrfpn_jax.data.images import load_image
-from mrfpn_jax.data.records import Split
+from mrfpn_jax.data import masks
+from mrfpn_jax.data.augment import (
+    Augmentation,
+    Placement,
+    fit,
+    place_boxes,
+    place_image,
+    place_mask,
+)
+from mrfpn_jax.data.images import Unreadable, load_image, upright_size
+from mrfpn_jax.data.orientation import turn_boxes, turn_pixels
+from mrfpn_jax.data.records import Objects, Split
+from mrfpn_jax.data.reduced import ReducedPhotos
+from mrfpn_jax.data.unreadable import UnreadableImages
 from mrfpn_jax.structures import Batch
 
 _BATCHES_AHEAD = 2
@@ -32,34 +43,80 @@ def plan(images: int, seed: int) -> grain.MapDataset[Draw]:
     return order.map_with_index(lambda place, image: Draw(image, (seed, place)))
 
 
-def training_examples(
-    split: Split, canvas: tuple[int, int], augmentation: Augmentation, max_objects: int, seed: int
-) -> grain.MapDataset[Batch]:
-    """The plan's examples. Each is a `Batch` without the leading axis."""
+class Augmented(NamedTuple):
+    """One draw on its canvas. A size of 0 marks an image that could not be read."""
 
-    def example(draw: Draw) -> Batch:
-        image, objects = load_image(split, draw.image), split.objects.of_image(draw.image)
-        placement = augmentation.draw(image.shape, canvas, np.random.default_rng(draw.seed))
-        placed, visible = place_boxes(objects.boxes, image.shape, placement, canvas)
-        kept = visible & objects.trainable
-        valid = np.arange(max_objects) < kept.sum()
-        boxes, labels = np.zeros((max_objects, 4), np.float32), np.zeros(max_objects, np.int32)
-        boxes[valid], labels[valid] = placed[kept], objects.labels[kept]
-        return Batch(*place_image(image, placement, canvas), boxes, labels, valid)
+    image: np.ndarray
+    size: np.ndarray
+    objects: Objects  # the single objects that show, with their boxes in canvas pixels
+    placement: Placement
 
-    return plan(len(split), seed).map(example)
+
+def _blank(canvas: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
+    return np.zeros((*canvas, 3), np.uint8), np.zeros(2, np.int32)
+
+
+class TrainingImages:
+    def __init__(self, split: Split, canvas: tuple[int, int], augmentation: Augmentation) -> None:
+        self._split, self._canvas, self._augmentation = split, canvas, augmentation
+        self.photos = ReducedPhotos(split, canvas, zoom=augmentation.scale_range[1])
+        self._unreadable = UnreadableImages(split)
+
+    def augmented(self, draw: Draw) -> Augmented:
+        split, canvas, position = self._split, self._canvas, draw.image
+        picture, objects = upright_size(split, position), split.objects.of_image(position)
+        placement = self._augmentation.draw(picture, canvas, np.random.default_rng(draw.seed))
+        try:
+            image = self.photos.load(position, shrink=max(picture) / max(placement.size))
+        except Unreadable as cause:
+            self._unreadable.add(position, cause)
+            return Augmented(*_blank(canvas), objects.where(slice(0)), placement)
+        upright = turn_boxes(objects.boxes, split.sizes[position], split.turns[position])
+        boxes, visible = place_boxes(upright, picture, placement, canvas)
+        objects = objects._replace(boxes=boxes).where(visible & ~objects.crowd)
+        return Augmented(*place_image(image, placement, canvas), objects, placement)
+
+    def mask(self, draw: Draw, augmented: Augmented, row: int) -> np.ndarray:
+        """[H, W] bool: the mask of one of the draw's objects, on its canvas."""
+        split = self._split
+        segmentation = split.read_mask(augmented.objects.masks[row])
+        pixels = masks.to_pixels(masks.to_rle(segmentation, split.sizes[draw.image]))
+        return place_mask(
+            turn_pixels(pixels, split.turns[draw.image]), augmented.placement, self._canvas
+        )
+
+    def examples(self, draws: grain.MapDataset[Draw], max_objects: int) -> grain.MapDataset[Batch]:
+        """Each is a `Batch` without the leading axis."""
+
+        def example(draw: Draw) -> Batch:
+            image, size, objects, _ = self.augmented(draw)
+            valid = np.arange(max_objects) < len(objects.boxes)
+            boxes, labels = np.zeros((max_objects, 4), np.float32), np.zeros(max_objects, np.int32)
+            boxes[valid], labels[valid] = objects.boxes, objects.labels
+            return Batch(image, size, boxes, labels, valid)
+
+        return draws.map(example)
 
 
 def evaluation_examples(
     split: Split, canvas: tuple[int, int], batch_size: int
 ) -> grain.MapDataset[tuple[np.ndarray, np.ndarray]]:
-    """Every image's canvas and size, in order; then blanks, to fill the last batch."""
+    """Every image's canvas and size, in order; then blanks, to fill the last batch.
+
+    An image that cannot be read is a blank too, with a size of 0.
+    """
+    unreadable = UnreadableImages(split)
 
     def example(position: int) -> tuple[np.ndarray, np.ndarray]:
-        image = (
-            load_image(split, position) if position < len(split) else np.zeros((1, 1, 3), np.uint8)
-        )
-        return place_image(image, fit(image.shape, canvas), canvas)
+        if position < len(split):
+            picture = upright_size(split, position)
+            placement = fit(picture, canvas)
+            try:
+                image = load_image(split, position, shrink=max(picture) / max(placement.size))
+                return place_image(image, placement, canvas)
+            except Unreadable as cause:
+                unreadable.add(position, cause)
+        return _blank(canvas)
 
     return grain.MapDataset.range(-(-len(split) // batch_size) * batch_size).map(example)
 

@@ -10,11 +10,12 @@ from ml_collections import ConfigDict
 
 from mrfpn_jax.console import progress
 from mrfpn_jax.data.loader import batches, evaluation_examples
+from mrfpn_jax.data.orientation import INVERSE, turn_boxes, turn_sizes
 from mrfpn_jax.data.records import Split
 from mrfpn_jax.devices import BATCH_AXIS, Devices
-from mrfpn_jax.evaluation.coco import METRICS, score_coco
+from mrfpn_jax.evaluation.coco import METRICS
 from mrfpn_jax.evaluation.results import Results, coco_results, write_voc_submission
-from mrfpn_jax.evaluation.voc import score_voc
+from mrfpn_jax.evaluation.scores import scores
 from mrfpn_jax.files import write_json
 from mrfpn_jax.models.detectors.base import Detector
 from mrfpn_jax.structures import Detections, Tensor, Tree
@@ -50,6 +51,8 @@ class Evaluator:
         devices: Devices,
     ) -> None:
         self.split, self._config, self._devices = split, config, devices
+        # Which images the last `detect` could read. The others are not scored.
+        self._readable = np.ones(len(split), bool)
         self._detect = jit_detect(detector, devices)
         wanted = min(config.eval.batch_size or config.train.batch_size, len(split))
         self._batch_size = -(-wanted // devices.count) * devices.count
@@ -73,33 +76,39 @@ class Evaluator:
                 outputs[-2:-1] = jax.device_get(outputs[-2:-1])
                 bar.update(min(self._batch_size, count - bar.n))
         found, sizes = jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *outputs)
-        to_original = np.tile((self.split.sizes / sizes)[:, None, ::-1], 2)
-        kept = found.valid & np.isin(found.labels, self._reported)
+        self._readable = sizes.all(1)
+        kept = found.valid & np.isin(found.labels, self._reported) & self._readable[:, None]
+        image, turns = np.nonzero(kept)[0], self.split.turns
+        upright = turn_sizes(self.split.sizes, turns)[image]
+        boxes = found.boxes[kept] * np.tile((upright / sizes[image])[:, ::-1], 2)
+        boxes = turn_boxes(boxes, upright, INVERSE[turns[image]])
         return Results(
-            image=np.nonzero(kept)[0],
-            boxes=np.round((found.boxes * to_original)[kept] * _PIXEL_STEPS) / _PIXEL_STEPS,
+            image=image,
+            boxes=np.round(boxes * _PIXEL_STEPS) / _PIXEL_STEPS,
             scores=found.scores[kept].astype(np.float64).round(7),
             labels=found.labels[kept],
         )
 
-    def score(self, results: Results, step: int, weights: str) -> dict[str, Any]:
-        """The contents of `eval.json`."""
-        split = self.split
+    def score(
+        self, results: Results, step: int, weights: str, trained_on: int = 0
+    ) -> dict[str, Any]:
+        """The contents of `eval.json`. `trained_on` counts the images that the model has seen."""
+        split = self.split.keeping(self._readable)
+        results = results._replace(image=(np.cumsum(self._readable) - 1)[results.image])
         report = {
             "step": step,
             "weights": weights,
             "pretrained": self._config.model.pretrained,
             "split": split.name,
             "images": len(split),
+            "unreadable_images": len(self.split) - len(split),
+            "training_images": trained_on,
             "labelled": split.labelled,
         }
         if not split.labelled:
             submission = {"submission": SUBMISSION_FILE} if split.voc_year else {}
             return {**report, **dict.fromkeys(METRICS), "per_class": {}, **submission}
-        report |= score_coco(results, split)
-        if split.voc_year is not None:
-            report |= score_voc(results, split, self._config.eval.voc_metric)
-        return report
+        return report | scores(results, split, self._config.eval)
 
     def write(self, results: Results, report: dict[str, Any], folder: Path) -> None:
         write_json(folder / DETECTIONS_FILE, coco_results(results, self.split), indent=None)

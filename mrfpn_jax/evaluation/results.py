@@ -25,7 +25,11 @@ class Results(NamedTuple):
 
 
 def to_xywh(boxes: np.ndarray) -> np.ndarray:
-    return np.concatenate([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]], 1)
+    start, end = boxes[:, :2], boxes[:, 2:]
+    # Where x + width was rounded, this gives back the width as it was written. An IoU that lies
+    # on a threshold then falls on the same side as in pycocotools.
+    written = (end - start).round(9)
+    return np.concatenate([start, np.where(start + written == end, written, end - start)], 1)
 
 
 def coco_results(results: Results, split: Split) -> list[dict[str, Any]]:

@@ -18,10 +18,12 @@ def score_voc(results: Results, split: Split, metric: str | None = None) -> dict
     if metric is None:
         metric = "11-point" if 0 < (split.voc_year or 0) < _FIRST_ALL_POINT_YEAR else "all-point"
     results = results.where(np.argsort(-results.scores, kind="stable"))
-    hit, ignored = _judge(results, split.objects)
+    # VOC has no crowds, and "difficult" is the nearest thing.
+    truth = split.objects._replace(difficult=split.objects.difficult | split.objects.crowd)
+    hit, ignored = _judge(results, truth)
     per_class: dict[str, float | None] = {}
     for label, name in enumerate(split.classes):
-        objects = int(((split.objects.labels == label) & ~split.objects.difficult).sum())
+        objects = int(((truth.labels == label) & ~truth.difficult).sum())
         hits = hit[(results.labels == label) & ~ignored]
         per_class[name] = _average_precision(hits, objects, metric) if objects else None
     defined = [value for value in per_class.values() if value is not None]
@@ -38,9 +40,10 @@ def _judge(results: Results, objects: Objects) -> tuple[np.ndarray, np.ndarray]:
     count = np.searchsorted(objects.image, results.image, "right") - first
     # Each detection goes to its closest object of the same class, even if that one is taken.
     closest, closest_iou = np.full(len(first), -1), np.full(len(first), _MATCH_IOU)
+    active = np.arange(len(first))
     for nth in range(count.max(initial=0)):
-        (rows,) = np.nonzero(nth < count)
-        rows = rows[objects.labels[first[rows] + nth] == results.labels[rows]]
+        active = active[nth < count[active]]
+        rows = active[objects.labels[first[active] + nth] == results.labels[active]]
         overlap = iou(results.boxes[rows], objects.boxes[first[rows] + nth])
         better = overlap > closest_iou[rows]
         closest[rows[better]], closest_iou[rows[better]] = (

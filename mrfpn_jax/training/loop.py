@@ -8,7 +8,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from mrfpn_jax.console import progress
-from mrfpn_jax.errors import Interrupted
+from mrfpn_jax.errors import Interrupted, UserError
 from mrfpn_jax.structures import Batch
 from mrfpn_jax.training.checkpoints import Checkpoints
 from mrfpn_jax.training.metrics_log import MetricsLog
@@ -29,7 +29,7 @@ def run_steps(
 ) -> State:
     """Takes the 0-based `steps`, and saves after the last of them."""
     train, seed = config.train, np.uint32(config.seed)
-    saved_at = time.monotonic()
+    saved_at, saved_step = time.monotonic(), steps.start
     log.restart_clock()
     bar = progress(
         desc="Training", initial=steps.start, total=train.steps, unit="step", smoothing=0.02
@@ -37,7 +37,15 @@ def run_steps(
     with bar, deferred_stop() as signals:
         for step in steps:
             asked_at = time.perf_counter()
-            batch = next(stream)
+            try:
+                batch = next(stream)
+            except UserError:
+                # The data has gone, but the steps so far are good.
+                if step > saved_step:
+                    if step % train.log_every:
+                        log.write(step)
+                    checkpoints.save(step, state)
+                raise
             log.waited_for_data(time.perf_counter() - asked_at)
             state, metrics = train_step(state, batch, seed, np.int32(step))
             log.add(metrics)
@@ -53,7 +61,7 @@ def run_steps(
                 bar.set_postfix(loss=log.write(done)["loss"], refresh=False)
             if save:
                 checkpoints.save(done, state)
-                saved_at = time.monotonic()
+                saved_at, saved_step = time.monotonic(), done
             if stopping:
                 break
     if signals:

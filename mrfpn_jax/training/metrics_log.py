@@ -58,6 +58,7 @@ class MetricsLog:
             "images_per_second": len(steps) * self._batch_size / seconds,
             "data_wait_share": self._waited / seconds,
             "skipped_steps": len(steps) - len(applied),
+            "masked_images": int(sum(metrics.masked for metrics in steps)),
         }
         with self._path.open("a") as file:
             file.write(json.dumps(line) + "\n")

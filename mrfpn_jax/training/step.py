@@ -20,6 +20,7 @@ class Metrics(NamedTuple):
     losses: dict[str, Array]
     gradient_norm: Array  # before clipping
     learning_rate: Array
+    masked: Array  # examples whose image could not be read
     applied: Tensor  # False if something was not finite, so that the state stayed as it was
 
 
@@ -55,7 +56,7 @@ def jit_train_step(
         gradient_norm = optax.tree.norm(gradients)
         finite = jnp.isfinite(loss + gradient_norm) & jnp.isfinite(model[STATISTICS]).all()
         state = optax.tree.where(finite, State(model, ema, optimizer), state)
-        return state, Metrics(losses, gradient_norm, rate, finite)
+        return state, Metrics(losses, gradient_norm, rate, (~batch.present).sum(), finite)
 
     whole = devices.replicated
     return jax.jit(

@@ -11,10 +11,13 @@ import numpy as np
 from mrfpn_jax.config.derived import SHORT_RUN_STEPS
 from mrfpn_jax.console import say
 from mrfpn_jax.data.augment import Augmentation
-from mrfpn_jax.data.loader import batches, training_examples
+from mrfpn_jax.data.findings import Finding, grouped
+from mrfpn_jax.data.loader import TrainingImages, batches, plan
 from mrfpn_jax.data.records import Split
+from mrfpn_jax.data.roster import write_rosters
 from mrfpn_jax.devices import Devices, release_memory
 from mrfpn_jax.evaluation.evaluator import EVAL_FILE, Evaluator
+from mrfpn_jax.files import write_json
 from mrfpn_jax.models.build import build_detector
 from mrfpn_jax.models.variables import initial_variables
 from mrfpn_jax.runs import Run, Workdir
@@ -30,12 +33,19 @@ from mrfpn_jax.weights.timm import load_backbone
 
 class Trainer:
     def __init__(
-        self, run: Run, train: Split, evaluation: Split, workdir: Workdir, devices: Devices
+        self,
+        run: Run,
+        train: Split,
+        evaluation: Split,
+        findings: list[Finding],
+        workdir: Workdir,
+        devices: Devices,
     ) -> None:
         self.run, self.config, self.split = run, run.config, train
-        self.workdir, self.devices = workdir, devices
+        self.findings, self.workdir, self.devices = findings, workdir, devices
         self.detector = build_detector(self.config, devices.dtype)
         self.packing = Packing(self.detector)
+        self._trained_on = sum(finding.kind == "evaluated_on_training" for finding in findings)
         self.evaluator = Evaluator(
             self.detector, len(run.classes), evaluation, self.config, devices
         )
@@ -50,21 +60,23 @@ class Trainer:
         self._announce(start)
         state = self._restored_state(start) if start else self._fresh_state()
         data, batch_size = config.data, config.train.batch_size
-        augmentation = Augmentation(data.scale_range, data.flip)
-        examples = training_examples(
-            self.split, data.image_size, augmentation, data.max_objects, config.seed
+        images = TrainingImages(
+            self.split, data.image_size, Augmentation(data.scale_range, data.flip)
         )
+        draws = plan(len(self.split), config.seed)[start * batch_size : steps * batch_size]
+        # Any two epochs' worth of draws holds a whole epoch.
+        images.photos.prepare(draws[n].image for n in range(min(len(draws), 2 * len(self.split))))
+        examples = images.examples(draws, data.max_objects)
         train_step = self._compile(state, examples[0]) if start < steps else None
 
         # Nothing is written before this point, so a run that cannot start leaves no trace.
-        workdir.write(self.run)
+        self._write_run()
         log = MetricsLog(workdir.metrics_file, start, steps, batch_size)
-        remaining = examples[start * batch_size : steps * batch_size]
         with (
             closing(
                 Checkpoints(workdir.checkpoints, self.packing, config.train.keep_checkpoints)
             ) as checkpoints,
-            batches(remaining, batch_size, self.devices.shard, data.threads) as stream,
+            batches(examples, batch_size, self.devices.shard, data.threads) as stream,
         ):
             for stop in self._evaluation_steps(start):
                 if train_step and start < stop:
@@ -74,6 +86,15 @@ class Trainer:
                 report, start = self._evaluate(state, stop, checkpoints), stop
         say(f"Results are in {workdir.path}")
         return report
+
+    def _write_run(self) -> None:
+        workdir = self.workdir
+        workdir.write(self.run)
+        if not workdir.roster_file.exists():
+            write_json(
+                workdir.audit_file, {"findings": [g.as_json() for g in grouped(self.findings)]}
+            )
+            write_rosters(workdir.roster_file, self.split, self.evaluator.split)
 
     def _evaluation_steps(self, start: int) -> list[int]:
         steps, every = self.config.train.steps, self.config.eval.every
@@ -102,8 +123,6 @@ class Trainer:
             f"({train.steps * train.batch_size / len(split):.3g} epochs), "
             f"{train.optimizer} at {train.learning_rate:.3g}"
         )
-        if empty := int(split.objects.empty.sum()):
-            say(f"Note: {empty:,} boxes have no area, and are left out of training.")
         if train.optimizer == "sgd" and train.steps < SHORT_RUN_STEPS:
             say(
                 "Note: SGD learns little in so few steps. AdamW does much better: "
@@ -150,7 +169,7 @@ class Trainer:
         results = self.evaluator.detect(
             self.packing.unpack(jax.device_get(getattr(state, weights)))
         )
-        report = self.evaluator.score(results, step, weights)
+        report = self.evaluator.score(results, step, weights, self._trained_on)
         if report["AP"] is not None:
             say(f"Step {step:,}: AP {report['AP']:.3f}, AP50 {report['AP50']:.3f}")
             checkpoints.save_if_best(step, state, report["AP"])

@@ -1,8 +1,8 @@
-"""COCO JSON, in the official layout or with one folder for each split."""
+"""COCO JSON: the official layout, and the exports of Roboflow, CVAT and Label Studio."""
 
 import json
-import math
 import os
+import re
 from collections import Counter
 from dataclasses import replace
 from functools import partial
@@ -11,106 +11,142 @@ from typing import Any
 
 import numpy as np
 
-from mrfpn_jax.data.images import checked_sizes, file_reader
-from mrfpn_jax.data.records import Objects, Source, Split
-from mrfpn_jax.errors import UserError, some_of
+from mrfpn_jax.data import masks
+from mrfpn_jax.data.findings import Finding
+from mrfpn_jax.data.json_files import contents_of
+from mrfpn_jax.data.orientation import is_sideways
+from mrfpn_jax.data.probes import probe
+from mrfpn_jax.data.records import NO_MASK, Objects, Segmentation, Source, Split
+from mrfpn_jax.data.sources.coco_index import Index, mask_reader, read_index
+from mrfpn_jax.data.sources.tree import Tree, only
+from mrfpn_jax.data.split_names import named_in, role
+from mrfpn_jax.errors import UserError
 
-_PREFIXES = ("image_info_", "instances_")
-_FOLDER_FILE = "_annotations.coco.json"
+_OFFICIAL = re.compile(r"(?:instances|image_info)_(.+)\.json", re.IGNORECASE)
+# A folder with more has one for each image, which is another format.
+_MOST_FILES = 200
 
 
-def find(path: Path) -> list[Source]:
-    """The source in a folder, or in one annotation file."""
-    if path.is_file():
-        files = [path] if path.suffix.lower() == ".json" else []
+def find(tree: Tree) -> list[Source]:
+    if tree.path.is_file():
+        files = [str(tree.path)] if tree.path.suffix.lower() == ".json" else []
     else:
-        patterns = (*(f"annotations/{prefix}*.json" for prefix in _PREFIXES), f"*/{_FOLDER_FILE}")
-        files = [file for pattern in patterns for file in sorted(path.glob(pattern))]
-    splits = {_split_name(file): partial(_read, file) for file in files}
-    return [Source(path.stem, splits)] if splits else []
+        files = []
+        for folder, names in only(tree.listing, {".json"}).items():
+            # The official folder also has captions, keypoints and stuff.
+            official = list(filter(_OFFICIAL.fullmatch, names))
+            paths = [os.path.join(folder, name) for name in official or names[:_MOST_FILES]]
+            files += paths if official else filter(_looks_like_coco, paths)
+    splits = {name: partial(_read, file, name, tree) for name, file in _named(files, tree).items()}
+    return [Source(tree.path.stem, "COCO", splits)] if splits else []
 
 
-def _split_name(file: Path) -> str:
-    if file.name == _FOLDER_FILE:
-        return file.parent.name
-    return file.stem.removeprefix(_PREFIXES[0]).removeprefix(_PREFIXES[1])
-
-
-def _read(file: Path) -> Split:
+def _looks_like_coco(file: str) -> bool:
     try:
-        dataset = json.loads(file.read_bytes())
-    except ValueError as error:
-        raise UserError(f"{file} is not valid JSON: {error}.") from None
-    try:
-        split = from_dataset(dataset, _split_name(file), _locate_images(file, dataset["images"]))
-    except KeyError as error:
-        raise UserError(f"{file} is not in COCO's format: an entry lacks {error}.") from None
-    except (TypeError, ValueError, AttributeError) as error:
-        raise UserError(f"{file}: {error}") from None
-    return replace(split, sizes=checked_sizes(split.files, list(map(tuple, split.sizes.tolist()))))
-
-
-def _locate_images(file: Path, images: list[dict[str, Any]]) -> list[str]:
-    names = [image["file_name"].replace("\\", "/") for image in images]
-    # test-dev2017 is a subset of test2017.
-    split, root = _split_name(file).replace("-dev", ""), file.parents[1]
-    folders = (file.parent, root / split, root / "images" / split, root / "images", root)
-    folder = next((f for f in folders if any((f / name).is_file() for name in names[:100])), None)
-    files = [os.path.join(folder or folders[1], name) for name in names]
-    if missing := [
-        name for name, path in zip(names, files, strict=True) if not os.path.isfile(path)
-    ]:
-        raise ValueError(f"Put its images in {folder or folders[1]}. Missing: {some_of(missing)}.")
-    return files
-
-
-def _is_box(box: Any) -> bool:
-    try:
-        return len(box) == 4 and math.isfinite(sum(map(float, box)))
-    except (TypeError, ValueError):
+        text: Any = contents_of(file).obj
+    except (OSError, UserError):
+        return True  # reading it will name the cause
+    encoding = json.detect_encoding(text[:4])
+    start = text[:1024].decode(encoding, "ignore").lstrip()[:1]
+    if start == "[":
         return False
+    # A split's file that is empty or spoilt must be reported, not passed over.
+    if start != "{" and ("coco" in Path(file).stem.lower() or role(Path(file).stem)):
+        return True
+
+    def has(key: str) -> bool:
+        # Without the byte-order mark that the encoding would put first.
+        return text.find(f'"{key}"'.encode(encoding)[len("".encode(encoding)) :]) >= 0
+
+    # Either pair may be all that is left of a file that was cut short.
+    pairs = (("images", "file_name"), ("images", "categories"), ("annotations", "category_id"))
+    return any(has(first) and has(second) for first, second in pairs)
 
 
-def from_dataset(dataset: dict[str, Any], name: str, files: list[str]) -> Split:
-    """A split from parsed COCO JSON. Categories that share a name are one class."""
-    images, annotations = dataset["images"], dataset.get("annotations", [])
-    position = {image["id"]: index for index, image in enumerate(images)}
-    if len(position) < len(images):
-        repeated = [key for key, n in Counter(image["id"] for image in images).items() if n > 1]
-        raise ValueError(f"Images share the ids {some_of(repeated)}. Give each its own.")
+def _named(files: list[str], tree: Tree) -> dict[str, str]:
+    """Each file under the shortest of its names that no other file has."""
 
-    uses = Counter(annotation["category_id"] for annotation in annotations)
-    categories = sorted(dataset["categories"], key=lambda category: category["id"])
-    ids_by_name: dict[str, list[int]] = {}
-    for category in categories:
-        if category["name"] is None or not (class_name := str(category["name"]).strip()):
-            raise ValueError(f"Category {category['id']} has no name.")
-        ids_by_name.setdefault(class_name, []).append(category["id"])
-    label = {key: index for index, keys in enumerate(ids_by_name.values()) for key in keys}
+    def names(file: str) -> list[str]:
+        folder, name = os.path.split(file)
+        stem, official = Path(name).stem, _OFFICIAL.fullmatch(name)
+        own = official[1] if official and named_in([official[1]]) else named_in([stem])
+        short = own or tree.split_of(folder) or (official[1] if official else stem)
+        return [short, stem, "-".join((*tree.parts(folder), stem))]
 
-    def row(annotation: dict[str, Any]) -> tuple[float, ...]:
-        image, category, box = annotation["image_id"], annotation["category_id"], annotation["bbox"]
-        if image not in position:
-            fault = f"has image_id {image!r}, which is not among the images"
-        elif category not in label:
-            fault = f"has category_id {category!r}, which is not among the categories"
-        elif not _is_box(box):
-            fault = f"has bbox {box}, which is not four numbers"
-        else:
-            x, y, width, height = map(float, box)
-            area, crowd = annotation.get("area"), annotation.get("iscrowd") or 0
-            area = math.nan if area is None else area
-            return position[image], x, y, x + width, y + height, label[category], area, crowd, 0
-        raise ValueError(f"Annotation {annotation.get('id')} {fault}.")
+    choices = {file: names(file) for file in files}
+    uses = Counter(pair for options in choices.values() for pair in enumerate(options))
+    return {
+        next((name for n, name in enumerate(options) if uses[n, name] == 1), file): file
+        for file, options in choices.items()
+    }
 
+
+def as_labelled(file: str, name: str) -> Split:
+    """The file alone, with no look at its images."""
+    return _split(file, read_index(file), name)
+
+
+def _read(file: str, name: str, tree: Tree) -> Split:
+    index = read_index(file)
+    # test-dev2017 is a subset of test2017.
+    folder_name = name.replace("-dev", "")
+    files, findings = tree.find_images(index.file_names, folder_name, os.path.dirname(file))
+    split = replace(_split(file, index, name), files=files).noting(findings)
+    return _as_label_studio_showed_it(split) if index.from_label_studio else split
+
+
+def _split(file: str, index: Index, name: str) -> Split:
+    rows = np.frombuffer(index.rows, np.float64).reshape(-1, 9)
+    has_mask = np.frombuffer(index.has_mask, bool)
+    objects = Objects.from_rows(rows, np.where(has_mask, np.arange(len(rows)), NO_MASK))
+    # Roboflow lists the project itself, as the parent of the real classes.
+    parents = {parent for _, own, parent in index.categories if parent != own}
+    uses = np.bincount(objects.labels, minlength=len(index.categories))
+    unused = np.array([own in parents for _, own, _ in index.categories], bool) & (uses == 0)
+    kept = [category for category, gone in zip(index.categories, unused, strict=True) if not gone]
+    labels = (np.cumsum(~unused, dtype=np.int32) - 1)[objects.labels]
     return Split(
         name=name,
-        classes=tuple(ids_by_name),
-        class_ids=tuple(max(keys, key=uses.__getitem__) for keys in ids_by_name.values()),
-        image_ids=list(position),
-        files=files,
-        sizes=np.array([(i["height"], i["width"]) for i in images], np.int32).reshape(-1, 2),
-        objects=Objects.from_rows([row(annotation) for annotation in annotations]),
-        read=file_reader(files),
-        labelled=bool(annotations),
+        classes=tuple(own for _, own, _ in kept),
+        class_ids=tuple(key for key, _, _ in kept),
+        categories={key: own for key, own, _ in index.categories},
+        image_ids=index.image_ids,
+        files=index.file_names,
+        sizes=np.frombuffer(index.sizes, np.int32).reshape(-1, 2),
+        objects=objects._replace(labels=labels),
+        read_mask=mask_reader(file, index),
+        labelled=len(rows) > 0,
+    ).noting(
+        Finding("parent_category", index.categories[n][1], f"id {index.categories[n][0]}")
+        for n in np.flatnonzero(unused).tolist()
     )
+
+
+def _as_label_studio_showed_it(split: Split) -> Split:
+    """It labels photos upright, but writes their stored size, and scales polygons by that."""
+    probes, objects = probe(split.files), split.objects
+    wrong = is_sideways(probes.orientations) & (probes.sizes == split.sizes).all(1)
+    ratio = split.sizes[:, 0] / np.maximum(split.sizes[:, 1], 1)
+    stretches = {
+        key: np.array([ratio[image], 1 / ratio[image]])
+        for key, image in zip(objects.masks.tolist(), objects.image.tolist(), strict=True)
+        if wrong[image] and key != NO_MASK and isinstance(split.read_mask(key), list)
+    }
+    boxes = objects.boxes.copy()
+    for row in np.flatnonzero(np.isin(objects.masks, list(stretches))):
+        boxes[row] *= np.tile(stretches[objects.masks[row]], 2)
+
+    def read_mask(key: int) -> Segmentation:
+        if key not in stretches:
+            return split.read_mask(key)
+        return [
+            (ring * stretches[key]).ravel().tolist()
+            for ring in masks.polygons(split.read_mask(key))
+        ]
+
+    return replace(
+        split,
+        sizes=np.where(wrong[:, None], split.sizes[:, ::-1], split.sizes),
+        objects=objects._replace(boxes=boxes),
+        read_mask=read_mask,
+    ).noting(Finding("size_as_stored", split.files[n]) for n in np.flatnonzero(wrong).tolist())

@@ -14,7 +14,7 @@ _SPLITS = {"train": (0, 2048), "val": (1_000_000, 128)}  # first image id, count
 
 
 def source() -> Source:
-    return Source("shapes", {name: partial(_split, name) for name in _SPLITS})
+    return Source("shapes", "generated", {name: partial(_split, name) for name in _SPLITS})
 
 
 def _split(name: str) -> Split:
@@ -33,7 +33,7 @@ def _split(name: str) -> Split:
         files=[f"shapes/{image_id}.bmp" for image_id in ids],
         sizes=np.full((count, 2), _SIDE, np.int32),
         objects=Objects.from_rows(rows),
-        read=lambda position: _draw(ids[position]),
+        read_record=lambda position: _draw(ids[position]),
     )
 
 

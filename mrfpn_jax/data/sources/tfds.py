@@ -1,6 +1,5 @@
 """VOC and COCO as tensorflow-datasets prepared them. Reading needs no TensorFlow."""
 
-import hashlib
 import io
 import json
 import os
@@ -9,24 +8,23 @@ import shlex
 import sys
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from etils import epath
 
 from mrfpn_jax.console import progress
-from mrfpn_jax.data.images import stored_size
+from mrfpn_jax.data.cache import cached
+from mrfpn_jax.data.images import Header, read_header
 from mrfpn_jax.data.records import Objects, Source, Split
-from mrfpn_jax.data.sources.voc import from_inclusive_pixels
+from mrfpn_jax.data.sources.voc_xml import from_inclusive_pixels
 from mrfpn_jax.errors import UserError
-from mrfpn_jax.files import cache_folder, write_atomically
 
 PREFIX = "tfds:"
 CLASS_COUNTS = {"coco/2014": 80, "coco/2017": 80, "voc/2007": 20, "voc/2012": 20}
 # The records number COCO's classes from 0, in the order of these ids.
 COCO_IDS = tuple(sorted(set(range(1, 91)) - {12, 26, 29, 30, 45, 66, 68, 69, 71, 83}))
 INSTALL_EXTRA = f"{shlex.quote(sys.executable)} -m pip install -e '.[prepare]'  # in the checkout"
-_INDEX_VERSION = 1
 
 
 def dataset_name(source: str) -> str:
@@ -94,7 +92,15 @@ def source(given: str, tfds_dir: str | None) -> Source:
     assert folder is not None, "require_prepared comes first"
     year = int(name[-4:]) if name.startswith("voc") else None
     splits = [split["name"] for split in _info(folder)["splits"]]
-    return Source(name, {split: partial(_read, folder, split, year) for split in splits}, year)
+    readers = {split: partial(_read, folder, split, year) for split in splits}
+    return Source(name, "tfds", readers, year)
+
+
+class _Index(NamedTuple):
+    ids: list[int | str]
+    files: list[str]
+    headers: list[Header]
+    rows: bytes
 
 
 def _read(folder: epath.Path, split: str, voc_year: int | None) -> Split:
@@ -108,37 +114,36 @@ def _read(folder: epath.Path, split: str, voc_year: int | None) -> Split:
 
     # The records hold no image sizes, so the index costs a pass over all of them.
     stamps = [(str(shard), shard.stat().length, shard.stat().mtime) for shard in shards]
-    key = hashlib.sha256(json.dumps([_INDEX_VERSION, _info(folder), stamps]).encode()).hexdigest()
-    cache = cache_folder() / "tfds" / f"{key}.npz"
-    if not cache.exists():
-        archive = io.BytesIO()
-        np.savez(archive, allow_pickle=False, **_index(records, split, is_voc=voc_year is not None))
-        write_atomically(cache, archive.getvalue())
-    with np.load(cache) as index:
-        ids, files, sizes, rows = (index[name] for name in ("ids", "files", "sizes", "rows"))
+    version = json.dumps([_info(folder), stamps]).encode()
+    make = partial(_index, records, split, is_voc=voc_year is not None)
+    index = cached("tfds", f"{folder}/{split}", version, _Index, make)
+    headers, rows = np.array(index.headers, np.int32), np.frombuffer(index.rows)
+    # COCO and VOC were labelled as their images are stored.
+    sizes, turns = headers[:, :2], headers[:, 2]
 
     return Split(
         name=split,
         classes=tuple(builder.info.features["objects"]["label"].names),
         class_ids=None if voc_year else COCO_IDS,
-        image_ids=ids.tolist(),
-        files=[f"{folder}/{file}" for file in files],
+        image_ids=index.ids,
+        files=[f"{folder}/{file}" for file in index.files],
         sizes=sizes,
+        turns=turns.astype(np.int8),
         objects=Objects.from_rows(rows),
-        read=lambda position: records[position]["image"],
+        read_record=lambda position: records[position]["image"],
         labelled=len(rows) > 0,
         voc_year=voc_year,
     )
 
 
-def _index(records: Any, split: str, is_voc: bool) -> dict[str, np.ndarray]:
-    ids, files, sizes, tables = [], [], [], []
+def _index(records: Any, split: str, is_voc: bool) -> _Index:
+    ids, files, headers, tables = list[int | str](), [], [], []
     for position in progress(range(len(records)), desc=f"Indexing {split}, once", unit="image"):
         record = records[position]
         file, objects = record["image/filename"].decode(), record["objects"]
-        height, width = stored_size(record["image"])
+        headers.append(read_header(io.BytesIO(record["image"])))
+        height, width, _ = headers[-1]
         files.append(file)
-        sizes.append((height, width))
         ids.append(file.rpartition(".")[0] if is_voc else int(record["image/id"]))
         # Stored as float32 fractions in yxyx order. Labels have two decimals at most.
         fractions = np.asarray(objects["bbox"], np.float64).reshape(-1, 4)[:, [1, 0, 3, 2]]
@@ -153,9 +158,4 @@ def _index(records: Any, split: str, is_voc: bool) -> dict[str, np.ndarray]:
             table[:, 1:5] = boxes
             table[:, 6], table[:, 7] = np.add(objects["area"], 0.5), objects["is_crowd"]
         tables.append(table)
-    return {
-        "ids": np.array(ids),
-        "files": np.array(files),
-        "sizes": np.array(sizes, np.int32),
-        "rows": np.concatenate(tables),
-    }
+    return _Index(ids, files, headers, np.concatenate(tables).tobytes())

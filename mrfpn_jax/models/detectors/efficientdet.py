@@ -22,7 +22,7 @@ from mrfpn_jax.structures import Batch, Detections
 _CLASS_PRIOR = 0.01
 _MATCH_IOU = 0.5
 _HUBER_DELTA = 0.1
-_CANDIDATES = 5000
+_CANDIDATES, _CANDIDATES_PER_DETECTION = 5000, 10
 
 
 def _per_anchor(outputs: Pyramid, width: int) -> Array:
@@ -74,7 +74,8 @@ class EfficientDet(Detector):
             is_target = labels[:, start : start + level.shape[1], None] == jnp.arange(
                 self.num_classes
             )
-            class_loss += focal_loss(level, is_target, self.focal_alpha, self.focal_gamma).sum()
+            losses = focal_loss(level, is_target, self.focal_alpha, self.focal_gamma)
+            class_loss += (losses.sum((1, 2)) * batch.present).sum()
             start += level.shape[1]
 
         boxes = jnp.take_along_axis(batch.boxes, matched[..., None], 1)
@@ -86,9 +87,10 @@ class EfficientDet(Detector):
     def detect(self, images: Array, sizes: Array) -> Detections:
         logits, offsets = self(self.normalized(images, sizes))
         anchors = self._anchor_boxes(images, logits)
+        candidates = max(_CANDIDATES, _CANDIDATES_PER_DETECTION * self.max_detections)
 
         def one_image(logits: Array, offsets: Array, size: Array) -> Detections:
-            values, chosen, labels = top_pairs(logits, _CANDIDATES)
+            values, chosen, labels = top_pairs(logits, candidates)
             boxes = box_ops.clip(box_ops.decode(offsets[chosen], anchors[chosen]), size)
             # A box that lay wholly in the padding is empty by now.
             scores = jnp.where(box_ops.area(boxes) > 0, nn.sigmoid(values), 0)

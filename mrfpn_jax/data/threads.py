@@ -1,0 +1,35 @@
+"""One piece of work for each of many files."""
+
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from mrfpn_jax.console import progress
+
+T = TypeVar("T")
+_TRIAL_FILES, _FILES_AHEAD = 9, 1024
+# Work that takes less than this is bound by Python itself, which threads only slow down.
+_THREADED_SECONDS = 2e-4
+
+
+def in_threads(task: str, work: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
+    """`work` of each item, with a progress bar if that takes long."""
+
+    def results() -> Iterator[T]:
+        seconds = []
+        for item in items[:_TRIAL_FILES]:
+            started = time.perf_counter()
+            value = work(item)
+            seconds.append(time.perf_counter() - started)
+            yield value
+        rest = items[_TRIAL_FILES:]
+        if not rest or sorted(seconds)[_TRIAL_FILES // 2] < _THREADED_SECONDS:
+            yield from map(work, rest)
+            return
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
+            for start in range(0, len(rest), _FILES_AHEAD):
+                yield from pool.map(work, rest[start : start + _FILES_AHEAD])
+
+    return list(progress(results(), total=len(items), desc=task, unit="file", delay=2, leave=False))

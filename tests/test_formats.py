@@ -1,0 +1,339 @@
+"""Every layout that is read gives the same images and boxes, and a broken one names its fault."""
+
+import json
+import os
+import unicodedata
+
+import numpy as np
+import pytest
+from pycocotools import mask as reference
+
+from mrfpn_jax import UserError
+from mrfpn_jax.data import masks
+from mrfpn_jax.data.catalog import Catalog
+from tests.datasets import (
+    CAT,
+    coco,
+    contents,
+    found,
+    load,
+    voc_xml,
+    write_coco,
+    write_files,
+    write_voc,
+)
+
+BOX = [("cat", 10, 20, 50, 55)]
+XML, LINE = voc_xml([CAT]), "0 0.375 0.625 0.5 0.58333333\n"
+NAMES = "names: [cat, dog]\n"
+
+
+def coco_of(*names, **more):
+    return coco({name: [{}] for name in names}, **more)
+
+
+# In each, the files that are not text, and not under "decoy", are the images of train and val.
+LAYOUTS = {
+    "coco official": {
+        "annotations/instances_train2017.json": coco_of("1.jpg"),
+        "annotations/instances_val2017.json": coco_of("1.jpg"),
+        "annotations/captions_val2017.json": {"images": [], "annotations": [{"caption": "x"}]},
+        "train2017/1.jpg": None, "val2017/1.jpg": None,
+    },
+    "coco from cvat": {
+        "annotations/instances_Train.json": coco_of("day 1/a.jpg"),
+        "annotations/instances_Validation.json": coco_of("day 1/a.jpg"),
+        "images/Train/day 1/a.jpg": None, "images/Validation/day 1/a.jpg": None,
+    },
+    "coco from roboflow": {
+        "train/_annotations.coco.json": coco_of("a.jpg"), "train/a.jpg": None,
+        "valid/_annotations.coco.json": coco_of("a.jpg"), "valid/a.jpg": None,
+    },
+    "coco with another machine's paths": {
+        "my_train_set.json": coco_of("C:\\Users\\Zoë\\train\\a.JPG"),
+        "val.json": coco_of("../../label-studio/media/upload/1/b%20c.jpg"),
+        "pictures/1/a.jpg": None, "pictures/1/b c.jpg": None, "package.json": {"name": "x"},
+    },
+    "voc in split folders": {
+        "train/a.xml": XML, "train/a.jpg": None, "valid/a.xml": XML, "valid/a.png": None,
+    },
+    "voc in sibling folders": {
+        "labels/train/a.xml": XML, "labels/val/a.xml": XML,
+        "images/train/a.JPG": None, "images/val/a.jpeg": None,
+    },
+    "voc in siblings in split folders": {
+        "train/xml/a.xml": XML, "train/img/a.jpg": None,
+        "test/xml/a.xml": XML, "test/img/a.jpg": None,
+    },
+    "voc with lists": {
+        "ImageSets/Main/train.txt": "sub\\a.1.jpg\r\n\r\n", "ImageSets/Main/val.txt": "\ufeffb \n",
+        "ImageSets/Main/cat_train.txt": "a.1 -1\n",
+        "Annotations/sub/a.1.xml": XML, "Annotations/b.XML": XML,
+        "JPEGImages/sub/a.1.jpg": None, "JPEGImages/b.jpg": None, "decoy/b.png": None,
+    },
+    "voc that names its images": {
+        "train/renamed.xml": voc_xml([CAT], file_name="a.jpg"), "train/a.jpg": None,
+        "val/b.xml": voc_xml([CAT], file_name="stale.jpg"), "val/b.jpg": None,
+    },
+    "ultralytics": {
+        "data.yaml": "path: ../datasets/pets\ntrain: images/train\nval: images/val\ntest:\n"
+        "names:\n\t1: dog\n\t0:\xa0cat\ndownload: touch never\n",
+        "images/train/a.jpg": None, "labels/train/a.txt": LINE,
+        "images/val/a.jpg": None, "labels/val/a.txt": LINE,
+    },
+    "yolo from roboflow": {
+        "data.yaml": f"train: ../train/images\nval: ../valid/images\nnc: 2\n{NAMES}"
+        "test: ../test/images\n",
+        "train/images/a.rf.1.jpg": None, "train/labels/a.rf.1.txt": LINE,
+        "valid/images/a.rf.2.jpg": None, "valid/labels/a.rf.2.txt": LINE,
+    },
+    "yolo from windows": {
+        "pets.yml": f"train: D:\\Data\\Train\\Images\nval:\n  - D:\\Data\\Val\n{NAMES}",
+        "train/images/a.jpg": None, "train/labels/a.txt": LINE,
+        "val/images/a.jpg": None, "val/labels/a.txt": LINE,
+    },
+    "yolo with list files": {
+        "data.yaml": f"path: ./\ntrain: train.txt\nval: /content/pets/val.txt\n{NAMES}",
+        "train.txt": "./images/all/a.jpg\n", "val.txt": "/content/pets/images/all/b.jpg\n",
+        "images/all/a.jpg": None, "images/all/b.jpg": None,
+        "labels/all/a.txt": LINE, "labels/all/b.txt": LINE,
+    },
+    "darknet": {
+        "obj.names": "cat\ndog\n", "obj.data": "classes = 2\n",
+        "train.txt": "data/obj_train_data/a.jpg\n", "valid.txt": "data/obj_valid_data/a.jpg\n",
+        "obj_train_data/a.jpg": None, "obj_train_data/a.txt": LINE,
+        "obj_valid_data/a.jpg": None, "obj_valid_data/a.txt": LINE,
+    },
+    "labelimg, with classes in another order in each folder": {
+        "train/classes.txt": "cat\ndog\n", "train/a.jpg": None, "train/a.txt": LINE,
+        "val/classes.txt": "dog\ncat\n", "val/a.jpg": None, "val/a.txt": "1" + LINE[1:],
+    },
+    "yolo with labels apart, and images in one folder": {
+        "classes.txt": "cat\n", "labels/train/a.txt": LINE, "labels/val/b.txt": LINE,
+        "images/a.jpg": None, "images/b.jpg": None,
+    },
+    "yolo poses": {
+        "data.yaml": f"train: train\nval: val\nkpt_shape: [1, 2]\n{NAMES}",
+        "train/a.jpg": None, "train/a.txt": LINE.strip() + " 0.1 0.1",
+        "val/a.jpg": None, "val/a.txt": LINE.strip() + " 0.9 0.9",
+    },
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_layout(tmp_path, layout):
+    files = LAYOUTS[layout]
+    litter = {f"__MACOSX/{name}": b"\0\5\26\7" for name in files}
+    for folder, name in map(os.path.split, files):
+        litter |= {
+            os.path.join(folder, f"._{name}"): b"\0\5",
+            os.path.join(folder, ".DS_Store"): b"\0",
+        }
+    root = write_files(tmp_path / "my données", files | litter)
+    before = sorted(root.rglob("*"))
+    catalog = Catalog(str(root))
+    splits = [catalog.load(name) for name in catalog.default_splits("07+12")]
+    images = [name for name, text in files.items() if text is None and "decoy" not in name]
+    assert [contents(split, root) for split in splits] == [{name: BOX} for name in images]
+    assert sorted(root.rglob("*")) == before
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [{"a.json": coco_of("a.jpg")}, {"a.xml": XML}, {"a.txt": LINE, "classes.txt": "cat"}],
+    ids=["coco", "voc", "yolo"],
+)
+def test_images_that_lie_apart(tmp_path, labels):
+    root = write_files(tmp_path / "deep/down/export", labels)
+    write_files(tmp_path, {"disk/photos/a.jpg": None})
+    with pytest.raises(UserError, match=r"set data\.images"):
+        load(root)
+    assert contents(load(root, images=tmp_path / "disk")) == {"a.jpg": BOX}
+    write_files(tmp_path, {"deep/down/images/a.jpg": None})
+    assert contents(load(root), tmp_path) == {"deep/down/images/a.jpg": BOX}
+    assert contents(load(root, images=tmp_path / "disk"), tmp_path) == {"disk/photos/a.jpg": BOX}
+
+
+def test_accents_match_however_they_are_composed(tmp_path):
+    composed, decomposed = (unicodedata.normalize(form, "Café 1.jpg") for form in ("NFC", "NFD"))
+    write_files(tmp_path, {"a.json": coco_of(composed.replace(" ", "\xa0")), decomposed: None})
+    assert contents(load(tmp_path)) == {decomposed: BOX}
+
+
+def test_a_missing_image_is_not_replaced_by_its_namesake(tmp_path):
+    names = [f"{n}.jpg" for n in range(5)]
+    files = {f"images/{split}/{name}": None for split in ("train", "val") for name in names}
+    del files["images/val/3.jpg"]
+    write_files(tmp_path, files | {f"{s}.json": coco_of(*names) for s in ("train", "val")})
+    val = load(tmp_path, "val")
+    assert list(contents(val, tmp_path)) == [f"images/val/{n}.jpg" for n in (0, 1, 2, 4)]
+    assert found(val, "missing_image") == ["3.jpg"]
+
+
+def test_frames_of_several_videos_keep_their_folders(tmp_path):
+    files = {f"{video}/img/1.jpg": None for video in "xy"}
+    write_files(tmp_path, files | {"x/xml/1.xml": XML, "y/xml/1.xml": voc_xml([])})
+    split = load(tmp_path)
+    assert contents(split, tmp_path) == {"x/img/1.jpg": BOX, "y/img/1.jpg": []}
+    assert len(set(split.image_ids)) == 2
+
+
+def test_a_copy_reads_its_own_labels_and_not_the_originals(tmp_path):
+    files = {"train/images/a.jpg": None, "data.yaml": f"train: {tmp_path}/v1/train/images\n{NAMES}"}
+    write_files(tmp_path / "v1", files | {"train/labels/a.txt": "1 .5 .5 .2 .2"})
+    write_files(tmp_path / "v2", files | {"train/labels/a.txt": LINE})
+    assert contents(load(tmp_path / "v2"), tmp_path) == {"v2/train/images/a.jpg": BOX}
+    assert contents(load(tmp_path / "v2/train")) == {"a.jpg": BOX}, "names come from above"
+    write_files(tmp_path / "project", {"mine.yaml": files["data.yaml"]})
+    assert list(contents(load(tmp_path / "project/mine.yaml"), tmp_path)) == [
+        "v1/train/images/a.jpg"
+    ]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "0\t0.375\t0.625\t0.5\t0.58333333 \r\n\r\n",
+        "\ufeff0.0 3.75e-1 .625 0.5 0.58333333",
+        "0 0,375 0,625 0,5 0,58333333",
+        "0,0.375,0.625,0.5,0.58333333",
+        "0, 0.375, 0.625, 0.5, 0.58333333",
+        f"# a cat\ncat{LINE[1:]}",
+        f"{LINE.strip()} 17",
+        "0 0.125 0.33333333 0.625 0.33333333 0.4 0.91666667",
+        LINE.encode("utf-16"),
+    ],
+)
+def test_yolo_lines_as_they_are_typed(tmp_path, text):
+    write_files(tmp_path, {"classes.txt": " cat \r\n\r\n", "a.jpg": None, "a.txt": text})
+    assert contents(load(tmp_path)) == {"a.jpg": BOX}
+
+
+def test_yaml_names_stay_as_written(tmp_path):
+    files = {"data.yaml": "train: .\nnames: [no, 010, null, 1e3]", "a.jpg": None, "a.txt": LINE}
+    split = load(write_files(tmp_path, files))
+    assert (split.classes, split.class_ids) == (("no", "010", "null", "1e3"), (0, 1, 2, 3))
+
+
+def test_a_yolo_polygon_is_a_mask(tmp_path):
+    split = load(write_files(tmp_path, {"a.jpg": None, "a.txt": f"{LINE}3 0 0 .5 0 .5 1"}))
+    assert (split.classes, split.class_ids) == (("0", "3"), (0, 3))
+    assert split.objects.areas.round().tolist() == [1400, 1200]
+    assert split.objects.masks[0] == -1
+    assert split.read_mask(split.objects.masks[1]) == [[0, 0, 40, 0, 40, 60]]
+
+
+def test_voc_pixels_count_from_one(tmp_path):
+    objects = [CAT, ("cat", 0, "7,5", 10.5, 17, 1), ("cat", 50, 55, 11, 21, 0)]
+    objects = load(write_voc(tmp_path, {"train": {"a": objects, "b": []}})).objects
+    assert objects.boxes.tolist() == [[10, 20, 50, 55], [0, 6.5, 10.5, 17], [10, 20, 50, 55]]
+    assert objects.difficult.tolist() == [False, True, False]
+    assert len(objects.of_image(1).boxes) == 0
+
+
+def test_voc_class_ids_are_the_same_in_every_split(tmp_path):
+    write_voc(
+        tmp_path, {"train": {"a": [CAT, ("owl", *CAT[1:])]}, "val": {"b": [("owl", *CAT[1:])]}}
+    )
+    assert [load(tmp_path, name).class_ids for name in ("train", "val")] == [(1, 2), (2,)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_coco_as_tools_write_it(tmp_path, encoding):
+    loose = {
+        "image_id": "0",
+        "category_id": 1.0,
+        "bbox": ["10", "20", 40, 35],
+        "area": float("nan"),
+    }
+    dataset = coco({"a.jpg": [loose | {"iscrowd": None, "segmentation": None}]})
+    dataset["images"][0] |= {"width": None, "height": None}
+    write_files(
+        tmp_path, {"result.json": json.dumps(dataset).encode(encoding), "images/a.jpg": None}
+    )
+    split = load(tmp_path)
+    assert (contents(split), split.objects.areas.tolist()) == ({"a.jpg": BOX}, [1400])
+
+
+def test_every_form_of_mask_gives_pycocotools_pixels_box_and_area(tmp_path):
+    ring = [10.3, 20, 50, 21.7, 44, 55, 30, 31]
+    rle = reference.frPyObjects([ring], 60, 80)[0]
+    pixels = reference.decode(rle)
+    changes = np.flatnonzero(np.diff(pixels.ravel("F"), prepend=0, append=2))
+    forms = [
+        [ring], ring, np.reshape(ring, (-1, 2)).tolist(), [[1, 2], ring, [1, 2, 3, 4]],
+        {"size": [60, 80], "counts": rle["counts"].decode()},
+        {"size": [60, 80], "counts": np.diff(changes, prepend=0).tolist()},
+    ]  # fmt: skip
+    split = load(write_coco(tmp_path, {"a.jpg": [{"bbox": [], "segmentation": f} for f in forms]}))
+    x, y, width, height = reference.toBbox(rle)
+    assert split.objects.boxes.tolist() == [[x, y, x + width, y + height]] * len(forms)
+    assert split.objects.areas.tolist() == [pixels.sum()] * len(forms)
+    for key in split.objects.masks:
+        np.testing.assert_array_equal(
+            masks.to_pixels(masks.to_rle(split.read_mask(key), (60, 80))), pixels
+        )
+
+
+YOLO = {"data.yaml": f"train: .\n{NAMES}", "a.jpg": None, "a.txt": LINE}
+BOMB = "".join(f'<!ENTITY e{n} "{f"&e{n - 1};" * 10}">' for n in range(1, 10))
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"a.xml": "<annotation>"}, r"a\.xml \(not well-formed"),
+        ({"a.xml": "<annotation><object><name>x</name></object></annotation>"}, "no <bndbox>"),
+        ({"a.xml": XML.replace(">11<", ">1,100<")}, "<xmin> must be a number"),
+        (
+            {"a.xml": f'<!DOCTYPE a [<!ENTITY e0 "ha">{BOMB}]><annotation>&e9;</annotation>'},
+            "entities",
+        ),
+        ({"a.xml": XML, "a.png": None}, "fit several images"),
+        ({"a.json": coco({"a.jpg": [{"category_id": 5}]})}, "category_id 5"),
+        ({"a.json": coco({"a.jpg": [{"image_id": 9}]})}, "image_id 9"),
+        (
+            {"a.json": coco({"a.jpg": [{"bbox": [1, 2, 3]}]})},
+            r"annotations\[0\] is not four numbers",
+        ),
+        (
+            {"a.json": coco({"a.jpg": [{"bbox": [1, 2, float("nan"), 4]}]})},
+            r"annotations\[0\]\.bbox\[2\]",
+        ),
+        ({"a.json": coco({"a.jpg": [{"bbox": [0.1, 0.2, 0.3, 0.4]}]})}, "fractions of the image"),
+        ({"a.json": coco({"a.jpg": [{"bbox": [30, 20, 70, 55]}] * 5})}, "right and bottom edges"),
+        ({"a.json": json.dumps(coco_of("a.jpg"))[:-20]}, "not valid JSON"),
+        ({"train.json": "", "val.json": coco_of("a.jpg")}, r"train\.json is not valid JSON"),
+        ({"a.json": coco_of("a\0.jpg")}, "too many images are missing"),
+        ({"a.txt": LINE, "classes.txt": "\n"}, r"classes\.txt is empty"),
+        ({"a.json": coco_of("b.jpg"), "x/b.jpg": None, "y/b.jpg": None}, "the same names are in"),
+        (YOLO | {"a.txt": f"{LINE}\n0 30 37.5 40 35"}, r"look like pixels.*a\.txt, line 3"),
+        (YOLO | {"a.txt": "2 .5 .5 .2 .2"}, r"a\.txt, line 1 \(class 2 has no name"),
+        (YOLO | {"a.txt": "0 .9 .5 .5 .2 .2"}, "5 numbers follow the class"),
+        (YOLO | {"a.txt": "0 .5 nan .2 .2"}, "line 1 is not a class and numbers"),
+        (YOLO | {"classes.txt": "dog\ncat"}, r"'cat' is class 0 in .*data\.yaml, but 1 in"),
+        (YOLO | {"data.yaml": f"train: .\nnc: 3\n{NAMES}"}, "nc is 3, but there are 2 names"),
+        (YOLO | {"data.yaml": "train: .\nnames:\n 0: cat\n 0: dog"}, "line 4 repeats 0"),
+        (YOLO | {"data.yaml": f"train: /gone/train\n{NAMES}"}, "train is /gone/train, but nothing"),
+        (YOLO | {"data.yaml": "train: .\nnames: !!python/object/apply:os.getcwd []"}, "YAML tag"),
+        (
+            YOLO | {"data.yaml": "a: &a [x, x]\nb: &b [*a, *a]\ntrain: .\nnames: [*b, *b]"},
+            "names must be",
+        ),
+        (YOLO | {"data.yaml": "names: " + "[" * 5000}, "not valid YAML"),
+        ({"a.txt": LINE, "classes.txt": "café".encode("cp1252")}, "Save it as UTF-8"),
+    ],
+)
+def test_a_broken_file_is_named_with_its_fault(tmp_path, files, message):
+    with pytest.raises(UserError, match=message):
+        load(write_files(tmp_path, {"a.jpg": None, **files}))
+
+
+@pytest.mark.parametrize(
+    ("name", "size"), [("a.json", 9 << 30), ("a.xml", 33 << 20), ("data.yaml", 3 << 20)]
+)
+def test_a_file_past_its_limit_is_refused_unread(tmp_path, name, size):
+    write_files(tmp_path, {"a.jpg": None, name: '<annotation> "images" "categories"'})
+    os.truncate(tmp_path / name, size)
+    with pytest.raises(UserError, match="such a file may have"):
+        load(tmp_path)
