@@ -178,6 +178,38 @@ def test_frames_of_several_videos_keep_their_folders(tmp_path):
     assert len(set(split.image_ids)) == 2
 
 
+@pytest.mark.parametrize("lost", "xy")
+def test_labels_never_take_another_videos_frames(tmp_path, lost):
+    files = {
+        "x/labels/1.txt": LINE,
+        "y/labels/1.txt": "",
+        "x/images/1.jpg": None,
+        "y/images/1.jpg": None,
+    }
+    del files[f"{lost}/images/1.jpg"]
+    split = load(write_files(tmp_path, {"classes.txt": "cat", **files}))
+    assert contents(split, tmp_path) == (
+        {"y/images/1.jpg": []} if lost == "x" else {"x/images/1.jpg": BOX}
+    )
+
+
+def test_a_listed_background_does_not_take_its_namesakes_labels(tmp_path):
+    files = {f"Images/{folder}/1.jpg": None for folder in ("a", "b", "bg", "t")}
+    files |= {"Labels/a/1.txt": LINE, "Labels/b/1.txt": LINE, "obj.names": "cat"}
+    files |= {"train.txt": "images/a/1.jpg\nimages/bg/1.jpg", "test.txt": "images/t/1.jpg"}
+    write_files(tmp_path, files)
+    assert contents(load(tmp_path, "train"), tmp_path) == {
+        "Images/a/1.jpg": BOX,
+        "Images/bg/1.jpg": [],
+    }
+    assert not load(tmp_path, "test").labelled
+
+
+def test_a_stray_file_in_another_format_does_not_hide_the_data(tmp_path):
+    write_files(tmp_path, {"a.xml": XML, "a.jpg": None, "data.yaml": "- not: ours"})
+    assert contents(load(tmp_path)) == {"a.jpg": BOX}
+
+
 def test_a_copy_reads_its_own_labels_and_not_the_originals(tmp_path):
     files = {"train/images/a.jpg": None, "data.yaml": f"train: {tmp_path}/v1/train/images\n{NAMES}"}
     write_files(tmp_path / "v1", files | {"train/labels/a.txt": "1 .5 .5 .2 .2"})
@@ -220,7 +252,11 @@ def test_a_yolo_polygon_is_a_mask(tmp_path):
     assert (split.classes, split.class_ids) == (("0", "3"), (0, 3))
     assert split.objects.areas.round().tolist() == [1400, 1200]
     assert split.objects.masks[0] == -1
+    stale = load(tmp_path)
     assert split.read_mask(split.objects.masks[1]) == [[0, 0, 40, 0, 40, 60]]
+    (tmp_path / "a.txt").write_text(f"{LINE}3 0 0 .9 0 .5 1")
+    with pytest.raises(UserError, match="changed while it was in use"):
+        stale.read_mask(stale.objects.masks[1])
 
 
 def test_voc_pixels_count_from_one(tmp_path):
@@ -310,7 +346,8 @@ BOMB = "".join(f'<!ENTITY e{n} "{f"&e{n - 1};" * 10}">' for n in range(1, 10))
         (YOLO | {"a.txt": f"{LINE}\n0 30 37.5 40 35"}, r"look like pixels.*a\.txt, line 3"),
         (YOLO | {"a.txt": "2 .5 .5 .2 .2"}, r"a\.txt, line 1 \(class 2 has no name"),
         (YOLO | {"a.txt": "0 .9 .5 .5 .2 .2"}, "5 numbers follow the class"),
-        (YOLO | {"a.txt": "0 .5 nan .2 .2"}, "line 1 is not a class and numbers"),
+        (YOLO | {"a.txt": "0 .5 nan .2 .2"}, r"line 1 \(numbers must follow"),
+        ({"one/data.yaml": NAMES, "two/data.yaml": NAMES}, "Set data.source to one of these"),
         (YOLO | {"classes.txt": "dog\ncat"}, r"'cat' is class 0 in .*data\.yaml, but 1 in"),
         (YOLO | {"data.yaml": f"train: .\nnc: 3\n{NAMES}"}, "nc is 3, but there are 2 names"),
         (YOLO | {"data.yaml": "train: .\nnames:\n 0: cat\n 0: dog"}, "line 4 repeats 0"),

@@ -84,6 +84,24 @@ def test_splits_under_their_usual_names(tmp_path, names):
     assert (len(data.train), len(data.eval)) == (1, 1)
 
 
+def test_numbered_parts_are_joined_and_an_idle_split_is_named(tmp_path):
+    data = data_for(flat_voc(tmp_path, ["train1/a", "train2/b", "val/c", "extra/d"]))
+    assert (data.train.image_ids, found(data, "source")) == (["a", "b"], ["all"])
+
+
+def test_a_split_without_its_images_is_not_scored_on_their_namesakes(tmp_path):
+    write_files(
+        tmp_path,
+        {
+            "images/train/1.jpg": None,
+            "labels/train/1.xml": voc_xml([CAT]),
+            "labels/val/1.xml": voc_xml([DOG]),
+        },
+    )
+    with pytest.raises(UserError, match="seems to lack its own images"):
+        data_for(tmp_path)
+
+
 def test_splits_without_usual_names_are_listed(tmp_path):
     write_voc(tmp_path, {"monday": {"a": [CAT]}, "tuesday": {"b": [CAT]}})
     with pytest.raises(UserError, match=r"Set data\.train_split.*monday, tuesday"):

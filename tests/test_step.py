@@ -1,5 +1,6 @@
 """The step, on a detector small enough to work by hand, and on a real one for other devices."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import flax.linen as nn
@@ -152,7 +153,11 @@ def test_an_unreadable_image_adds_nothing_to_the_loss():
     batch = blank_batch(2)
     batch.boxes[0, 0], batch.valid[0, 0], batch.sizes[1] = (10, 10, 50, 50), True, 0
     variables = detector.init(jax.random.key(0), jnp.zeros((1, 128, 128, 3)))
-    loss = jax.jit(lambda batch: detector.apply(variables, batch, method="loss"))
+
+    def loss(batch):
+        losses = jax.jit(partial(detector.apply, method="loss"))(variables, batch)
+        return jax.tree.map(float, losses)
+
     alone = loss(jax.tree.map(lambda x: x[:1], batch))
     assert loss(batch) == pytest.approx(alone)
     batch.sizes[1] = 128

@@ -1,6 +1,7 @@
 """From `data.source` and split names to audited splits."""
 
 import os
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -14,7 +15,7 @@ from mrfpn_jax.data.joining import join
 from mrfpn_jax.data.records import Source, Split
 from mrfpn_jax.data.sources import tfds
 from mrfpn_jax.data.sources.formats import absolute_names, open_source
-from mrfpn_jax.data.split_names import role
+from mrfpn_jax.data.split_names import named_in, role
 from mrfpn_jax.errors import UserError, did_you_mean
 
 
@@ -117,8 +118,17 @@ class Catalog:
                 with suppress(UserError):  # a split that is not used need not be sound
                     split = self.as_read(name)
                     spare.difference_update(split.files, (f.where for f in split.findings))
+        idle = [
+            name
+            for name in self._readers
+            if name not in self._audited and not named_in([name.rpartition("/")[2]])
+        ]
         return [
             *(finding for source in self.sources.values() for finding in source.findings),
+            *(
+                Finding("source", name, "this split is not used; data.train_split adds it")
+                for name in idle
+            ),
             *(Finding("unlabelled_image", file) for file in sorted(spare)),
         ]
 
@@ -169,6 +179,9 @@ class Catalog:
         return self._named(prefix, "trainval") or separate
 
     def _named(self, prefix: str, *roles: str) -> list[str]:
-        """The first split to have one of the roles, or none. Of two years, the later is first."""
-        splits = sorted(self.sources[prefix].splits, reverse=True)
-        return [prefix + s for wanted in roles for s in splits if role(s) == wanted][:1]
+        """The splits with the first of these roles that any has. Of two years, the later."""
+        for wanted in roles:
+            if names := [name for name in self.sources[prefix].splits if role(name) == wanted]:
+                dated = [name for name in names if re.search(r"20\d\d$", name)]
+                return [prefix + name for name in ([max(dated)] if dated else names)]
+        return []

@@ -76,6 +76,7 @@ def _without_leaks(
     pixels = sum(int(split.sizes.prod(1, np.int64).sum()) for split in (train, evaluation))
     is_quick = pixels <= _QUICK_PIXELS and not (train.read_record or evaluation.read_record)
     copies = likeness.copies(train, evaluation, compare_all=is_quick)
+    _require_own_images(train, evaluation, copies)
     is_named = bool(data.train_split and data.eval_split)
     # Whoever names two splits that share files means to score training images.
     if is_named and (2 * len(copies) > len(train) or set(train.files) & set(evaluation.files)):
@@ -91,6 +92,19 @@ def _without_leaks(
     if len(train) and (is_quick or thorough):
         evaluation = evaluation.noting(_near_duplicates(evaluation, train))
     return train, evaluation
+
+
+def _require_own_images(train: Split, evaluation: Split, copies: dict[int, int]) -> None:
+    """One file under two unlike sets of labels was found by its name, and is not the one meant."""
+    shared = [(n, m) for n, m in copies.items() if train.files[n] == evaluation.files[m]][:100]
+    unlike = [
+        train.files[n] for n, m in shared if not likeness.labels_agree(train, n, evaluation, m)
+    ]
+    if 2 * len(unlike) > len(shared):
+        raise UserError(
+            f"{train.name} and {evaluation.name} have different labels for {some_of(unlike)}. One "
+            "of the two seems to lack its own images. Restore them, or set data.images."
+        )
 
 
 def _near_duplicates(evaluation: Split, train: Split) -> list[Finding]:

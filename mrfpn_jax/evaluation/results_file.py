@@ -13,7 +13,7 @@ from mrfpn_jax.data import masks
 from mrfpn_jax.data.class_names import class_key
 from mrfpn_jax.data.json_files import Id, IdIndex, contents_of, decode_json, plain_id
 from mrfpn_jax.data.records import Split
-from mrfpn_jax.data.sources.tree import stem
+from mrfpn_jax.data.sources.listing import stem
 from mrfpn_jax.errors import UserError, some_of
 from mrfpn_jax.evaluation.results import Results
 

@@ -9,7 +9,7 @@ import numpy as np
 from mrfpn_jax.data.audit.likeness import alike, thumbnails
 from mrfpn_jax.data.findings import Finding
 from mrfpn_jax.data.records import Split
-from mrfpn_jax.data.sources.tree import folded, stem
+from mrfpn_jax.data.sources.listing import folded, stem
 from mrfpn_jax.data.split_names import HOLDOUT
 from mrfpn_jax.errors import UserError
 

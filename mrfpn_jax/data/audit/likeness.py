@@ -141,6 +141,12 @@ def _label_gaps(first: Split, a: int, second: Split, b: int) -> np.ndarray:
     return np.concatenate([gaps.min(axis, initial=np.inf) for axis in (0, 1)])
 
 
+def labels_agree(first: Split, a: int, second: Split, b: int) -> bool:
+    """As those of two people would: both found nothing, or something in the same place."""
+    gaps = _label_gaps(first, a, second, b)
+    return not len(gaps) or gaps.min() <= _ROUGHLY_THERE * first.sizes[a].max()
+
+
 def copies(first: Split, second: Split, compare_all: bool) -> dict[int, int]:
     """For each image of `first` that is also in `second`, its position there.
 
@@ -170,11 +176,10 @@ def copies(first: Split, second: Split, compare_all: bool) -> dict[int, int]:
         if (position := int(decoded[0][i])) not in found:
             other = int(decoded[1][j])
             gaps = _label_gaps(first, position, second, other)
-            roughly = _ROUGHLY_THERE * first.sizes[position].max()
-            # A picture that was labelled twice has other labels, but not wholly other ones.
-            same_pixels = cv2.absdiff(ours[i], theirs[j]).max() <= _GREY_LEVELS
-            if (len(gaps) and gaps.max() <= _ROUNDING_PIXELS) or (
-                same_pixels and (not len(gaps) or gaps.min() <= roughly)
+            has_same_labels = len(gaps) and gaps.max() <= _ROUNDING_PIXELS
+            has_same_pixels = cv2.absdiff(ours[i], theirs[j]).max() <= _GREY_LEVELS
+            if has_same_labels or (
+                has_same_pixels and labels_agree(first, position, second, other)
             ):
                 found[position] = other
     return found

@@ -18,7 +18,8 @@ from mrfpn_jax.data.orientation import is_sideways
 from mrfpn_jax.data.probes import probe
 from mrfpn_jax.data.records import NO_MASK, Objects, Segmentation, Source, Split
 from mrfpn_jax.data.sources.coco_index import Index, mask_reader, read_index
-from mrfpn_jax.data.sources.tree import Tree, only
+from mrfpn_jax.data.sources.listing import only
+from mrfpn_jax.data.sources.tree import Tree
 from mrfpn_jax.data.split_names import named_in, role
 from mrfpn_jax.errors import UserError
 

@@ -36,7 +36,15 @@ def open_source(name: str, tfds_dir: str | None, image_folders: Sequence[str]) -
             "tfds:NAME or shapes."
         )
     tree = Tree(path, image_folders)
-    if not (forms := [found for reader in (coco, voc, yolo) if (found := reader.find(tree))]):
+    forms, faults = [], []
+    for reader in (coco, voc, yolo):
+        try:
+            forms += [found] if (found := reader.find(tree)) else []
+        except UserError as error:  # perhaps in a stray file, beside a sound data set
+            faults.append(error)
+    if faults and not forms:
+        raise faults[0]
+    if not forms:
         raise UserError(
             f"data.source: found no data set in {path}. Unpack any archive, and give a folder "
             "with one of:\n"
@@ -46,9 +54,12 @@ def open_source(name: str, tfds_dir: str | None, image_folders: Sequence[str]) -
         )
     # A stray file in another format has fewer splits than the data set itself.
     (first, *others) = max(forms, key=lambda form: len({role(s) for s in form[0].splits} - {None}))
+    hints = [f"its {first.format} labels are read, and not others: {fault}" for fault in faults]
     if len(forms) > 1:
         formats = ", ".join(form[0].format for form in forms)
-        hint = f"it has {formats} labels, and the {first.format} ones are read"
-        note = Finding("source", name, f"{hint}; for others, give their folder as data.source")
-        first = replace(first, findings=(*first.findings, note))
+        hints.append(
+            f"it has {formats} labels, and the {first.format} ones are read; for others, give "
+            "their folder as data.source"
+        )
+    first = replace(first, findings=(*first.findings, *(Finding("source", name, h) for h in hints)))
     return [replace(source, images=lambda: tree.images.listing) for source in (first, *others)]

@@ -6,7 +6,7 @@ import numpy as np
 
 from mrfpn_jax.data.findings import Finding
 from mrfpn_jax.data.records import Split
-from mrfpn_jax.data.sources.tree import stem
+from mrfpn_jax.data.sources.listing import stem
 from mrfpn_jax.files import common_folder
 
 # Up to this share of the images may lack a label file, by what that means in the format.

@@ -16,9 +16,11 @@ from mrfpn_jax.data.cache import cached_for_each
 from mrfpn_jax.data.class_names import class_key
 from mrfpn_jax.data.findings import Finding
 from mrfpn_jax.data.records import Objects, Source, Split
+from mrfpn_jax.data.sources.finder import Finder
+from mrfpn_jax.data.sources.listing import Listing, only, stem, suffix
 from mrfpn_jax.data.sources.per_image import image_ids, lacking_labels
 from mrfpn_jax.data.sources.text import read_lines
-from mrfpn_jax.data.sources.tree import Finder, Listing, Tree, only, stem, suffix
+from mrfpn_jax.data.sources.tree import Tree
 from mrfpn_jax.data.sources.voc_xml import (
     Annotation,
     from_inclusive_pixels,

@@ -1,63 +1,50 @@
-"""YOLO's three kinds of file: an image's labels, a list of names, and data.yaml."""
+"""Telling YOLO's files apart, and reading those that name its classes."""
 
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import yaml
 
-from mrfpn_jax.data import limits
-from mrfpn_jax.data.sources.text import number, read_lines, read_text
+from mrfpn_jax.data import images, limits
+from mrfpn_jax.data.sources.listing import suffix
+from mrfpn_jax.data.sources.text import read_lines, read_text
 from mrfpn_jax.errors import UserError
 
+YAML = (".yaml", ".yml")
+_LAST_IMAGES = re.compile(r"^(.*/|)(?:jpeg)?images(?=/|$)", re.IGNORECASE)
+_LAST_LABELS = re.compile(r"^(.*/|)labels(?=/|$)", re.IGNORECASE)
 _PLAIN_TAGS = re.compile(r"tag:yaml\.org,2002:(str|int|float|bool|null|seq|map)")
 _DEEPEST = 20
 _NUMBER = r"[-+]?[\d.,]*\d([eE][-+]?\d+)?"
 _LABEL_LINE = re.compile(rf"[^\s,;]+([\s;]+{_NUMBER}){{4}}|\d+(,\s*[\d.]+){{4}}")
 
 
-class Labels(NamedTuple):
-    """A file's lines. What their values mean depends on the data set."""
+def labels_path(path: str) -> str:
+    """Labels lie beside their images, or in a like path with `labels` for the last `images`."""
+    return _LAST_IMAGES.sub(r"\g<1>labels", path.replace("\\", "/"), count=1)
 
-    classes: tuple[str, ...] = ()  # each line's first word
-    lines: tuple[int, ...] = ()
-    lengths: tuple[int, ...] = ()  # of each line's values
-    values: bytes = b""  # float64
-    fault: str = ""
+
+def images_path(path: str) -> str:
+    return _LAST_LABELS.sub(r"\g<1>images", path, count=1)
+
+
+def _first_lines(file: str) -> list[str]:
+    """Enough to tell what kind of file it is, whatever its encoding."""
+    try:
+        with open(file, "rb") as opened:
+            start = opened.read(4096).replace(b"\0", b"").decode("ascii", "ignore")
+    except OSError:
+        return []
+    return list(filter(None, map(str.strip, start.splitlines())))
 
 
 def looks_like_labels(file: str) -> bool:
-    try:
-        with open(file, "rb") as opened:
-            start = opened.read(512).replace(b"\0", b"").decode("ascii", "ignore")
-    except OSError:
-        return False
-    return any(_LABEL_LINE.match(line.strip()) for line in start.splitlines())
+    return any(map(_LABEL_LINE.match, _first_lines(file)[:5]))
 
 
-def _words(line: str) -> list[str]:
-    words = line.partition("#")[0].replace(";", " ").replace(", ", " ").split()
-    # Without spaces, commas part the values. With them, they are decimal commas.
-    return words[0].rstrip(",").split(",") if len(words) == 1 else words
-
-
-def read_labels(file: str) -> Labels:
-    try:
-        text = read_text(file, limits.IMAGE_LABEL_BYTES)
-    except UserError as error:
-        return Labels(fault=str(error).removeprefix(f"{file} "))
-    classes, lines, lengths, values = [], [], [], list[float]()
-    for line_number, line in enumerate(text.splitlines(), 1):
-        if words := _words(line):
-            try:
-                values += map(number, words[1:])
-            except ValueError:
-                return Labels(fault=f"line {line_number} is not a class and numbers: {line[:60]!r}")
-            classes.append(words[0])
-            lines.append(line_number)
-            lengths.append(len(words) - 1)
-    return Labels(tuple(classes), tuple(lines), tuple(lengths), np.array(values).tobytes())
+def is_image_list(file: str) -> bool:
+    return any(suffix(line) in images.SUFFIXES for line in _first_lines(file)[:5])
 
 
 def read_names(file: str) -> dict[int, str]:

@@ -2,18 +2,24 @@
 
 import math
 import os
-from collections.abc import Callable, Sequence
+from array import array
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cache, lru_cache
+from operator import mul
 from typing import NamedTuple
 
 import numpy as np
 
+from mrfpn_jax.data import limits
 from mrfpn_jax.data.cache import cached_for_each
 from mrfpn_jax.data.findings import Finding
 from mrfpn_jax.data.orientation import turn_sizes
 from mrfpn_jax.data.probes import probe
 from mrfpn_jax.data.records import NO_MASK, Objects, Segmentation, Split
 from mrfpn_jax.data.sources.per_image import image_ids, lacking_labels
-from mrfpn_jax.data.sources.yolo_files import Labels, read_labels
+from mrfpn_jax.data.sources.text import number, read_text
+from mrfpn_jax.errors import UserError
 
 # A fraction may pass 1 where a box reaches over the border, but not by this much.
 _LARGEST_FRACTION = 2
@@ -24,77 +30,72 @@ class Classes(NamedTuple):
     file: str
 
 
-def read_split(
-    name: str,
-    files: Sequence[str],
-    label_files: Sequence[str],
-    classes_of: Callable[[str], Classes],
-    has_keypoints: bool,
-) -> Split:
-    """`label_files` has "" for an image without one. `classes_of` takes a label's folder."""
-    present = [n for n, file in enumerate(label_files) if file]
-    parsed = cached_for_each(
-        "Reading labels", [label_files[n] for n in present], Labels, read_labels
-    )
-    probes = probe(files)
-    sizes = turn_sizes(probes.sizes, probes.orientations)
-    folders = dict.fromkeys(os.path.dirname(label_files[n]) for n in present)
-    # Folders may list their classes in different orders, so they are matched by name.
-    named = {(key, own) for folder in folders for key, own in classes_of(folder).names.items()}
-    label = {pair: position for position, pair in enumerate(sorted(named))}
+class _Labels(NamedTuple):
+    """One file's objects, in fractions of its image."""
 
-    rows, outlines, findings = [], list[np.ndarray | None](), []
-    for position, labels in zip(present, parsed, strict=True):
-        file, (height, width) = label_files[position], sizes[position].tolist()
-        if isinstance(labels, OSError) or labels.fault:
-            cause = labels.strerror if isinstance(labels, OSError) else labels.fault
-            findings.append(Finding("bad_labels", file, cause or ""))
-            continue
-        classes, values, end = classes_of(os.path.dirname(file)), np.frombuffer(labels.values), 0
-        for word, line, length in zip(labels.classes, labels.lines, labels.lengths, strict=True):
-            numbers = values[end : (end := end + length)]
+    classes: tuple[str, ...] = ()  # each line's first word
+    # float64 rows: the line's number, x0, y0, x1, y1, and a polygon's area or NaN.
+    rows: bytes = b""
+    fault: tuple[str, int, str] | None = None  # a kind of finding, the line or 0, the cause
+
+
+def _words(line: str) -> list[str]:
+    words = line.partition("#")[0].replace(";", " ").replace(", ", " ").split()
+    # Without spaces, commas part the values. With them, they are decimal commas.
+    return words[0].rstrip(",").split(",") if len(words) == 1 else words
+
+
+def _lines(file: str) -> list[str]:
+    return read_text(file, limits.IMAGE_LABEL_BYTES).splitlines()
+
+
+def _numbers(words: list[str]) -> list[float]:
+    try:
+        if math.isfinite(sum(values := list(map(float, words)))):
+            return values
+    except ValueError:
+        pass
+    try:
+        return list(map(number, words))
+    except ValueError:
+        raise ValueError(f"numbers must follow the class, not {' '.join(words)[:60]!r}") from None
+
+
+def _shape(values: list[float]) -> tuple[float, ...]:
+    # CVAT adds a track's number after the box.
+    if len(values) == 4 or (len(values) == 5 and values[4].is_integer()):
+        x, y, width, height = values[:4]
+        return x - width / 2, y - height / 2, x + width / 2, y + height / 2, math.nan
+    if len(values) < 6 or len(values) % 2:
+        raise ValueError(
+            f"{len(values)} numbers follow the class; a box has 4, and a polygon 2 for each corner"
+        )
+    xs, ys = values[::2], values[1::2]
+    twice_area = sum(map(mul, xs, ys[1:] + ys[:1])) - sum(map(mul, ys, xs[1:] + xs[:1]))
+    return min(xs), min(ys), max(xs), max(ys), abs(twice_area) / 2
+
+
+def _read_labels(file: str, values_used: int | None = None) -> _Labels:
+    classes, rows = [], array("d")
+    try:
+        lines = _lines(file)
+    except UserError as error:
+        return _Labels(fault=("bad_labels", 0, str(error).removeprefix(f"{file} ")))
+    for line, words in enumerate(map(_words, lines), 1):
+        if words:
             try:
-                pair = _class(word, classes)
-                box, outline = _shape(numbers[:4] if has_keypoints else numbers)
+                shape = _shape(_numbers(words[1:])[:values_used])
             except ValueError as error:
-                findings.append(Finding("bad_labels", f"{file}, line {line}", str(error)))
-                continue
-            if max(box) > _LARGEST_FRACTION:
-                shown = " ".join(f"{value:g}" for value in numbers[:4])
-                findings.append(
-                    Finding("yolo_pixels", f"{file}, line {line}", shown, files[position])
-                )
-                continue
-            area = math.nan if outline is None else _enclosed(outline) * height * width or math.nan
-            rows.append((position, *box, label.setdefault(pair, len(label)), area, False, False))
-            outlines.append(outline)
+                return _Labels(fault=("bad_labels", line, str(error)))
+            if max(shape[:4]) > _LARGEST_FRACTION:
+                return _Labels(fault=("yolo_pixels", line, " ".join(words[1:5])))
+            classes.append(words[0])
+            rows.extend((line, *shape))
+    return _Labels(tuple(classes), rows.tobytes())
 
-    table = np.array(rows).reshape(-1, 9)
-    scales = sizes[table[:, 0].astype(int), ::-1]
-    table[:, 1:5] *= np.tile(scales, 2)
 
-    def read_mask(key: int) -> Segmentation:
-        return [(outlines[key] * scales[key]).ravel().tolist()]
-
-    pairs = sorted(label)
-    place = {pair: position for position, pair in enumerate(pairs)}
-    table[:, 5] = np.array([place[pair] for pair in label])[table[:, 5].astype(int)]
-    keys = np.array([NO_MASK if ring is None else n for n, ring in enumerate(outlines)], np.int64)
-    ids_agree = len({key for key, _ in pairs}) == len(pairs)
-    split = Split(
-        name=name,
-        classes=tuple(own for _, own in pairs),
-        class_ids=tuple(key for key, _ in pairs) if ids_agree else None,
-        categories=dict(pairs) if ids_agree else {},
-        image_ids=image_ids(files),
-        files=files,
-        sizes=sizes,
-        objects=Objects.from_rows(table, keys),
-        read_mask=read_mask,
-        labelled=bool(present),
-    ).noting(findings)
-    has_labels = np.array(list(map(bool, label_files)), bool)
-    return lacking_labels(split, has_labels, "background_image") if present else split
+def _read_poses(file: str) -> _Labels:
+    return _read_labels(file, values_used=4)
 
 
 def _class(word: str, classes: Classes) -> tuple[int, str]:
@@ -114,20 +115,86 @@ def _class(word: str, classes: Classes) -> tuple[int, str]:
     return key, classes.names.get(key, str(key))
 
 
-def _shape(numbers: np.ndarray) -> tuple[list[float], np.ndarray | None]:
-    """The corners as fractions, and the polygon [P, 2] if the line is one."""
-    # CVAT adds a track's number after the box.
-    if len(numbers) == 4 or (len(numbers) == 5 and numbers[4].is_integer()):
-        x, y, width, height = numbers[:4].tolist()
-        return [x - width / 2, y - height / 2, x + width / 2, y + height / 2], None
-    if len(numbers) < 6 or len(numbers) % 2:
-        raise ValueError(
-            f"{len(numbers)} numbers follow the class; a box has 4, and a polygon 2 for each corner"
-        )
-    outline = numbers.reshape(-1, 2)
-    return [*outline.min(0).tolist(), *outline.max(0).tolist()], outline
+def read_split(
+    name: str, labels: Mapping[str, str], classes_of: Callable[[str], Classes], has_keypoints: bool
+) -> Split:
+    """`labels` has each image's label file, or "". `classes_of` takes a label file's folder."""
+    files, label_files = list(labels), list(labels.values())
+    rows, kinds, findings = _rows(
+        label_files, classes_of, _read_poses if has_keypoints else _read_labels
+    )
+    # Folders may list their classes in different orders, so a class is an id with its name.
+    folders = {file.rpartition(os.sep)[0] for file in label_files if file}
+    pairs = sorted(
+        {*kinds, *(pair for folder in folders for pair in classes_of(folder).names.items())}
+    )
+    place = {pair: label for label, pair in enumerate(pairs)}
+    probes = probe(files)
+    sizes = turn_sizes(probes.sizes, probes.orientations)
+
+    image, lines, areas = rows[:, 0].astype(int), rows[:, 2].astype(int), rows[:, 7]
+    scales, table = sizes[image, ::-1].astype(float), np.zeros((len(rows), 9))
+    table[:, 0], table[:, 1:5] = image, rows[:, 3:7] * np.tile(scales, 2)
+    table[:, 5] = np.array([place[pair] for pair in kinds], int)[rows[:, 1].astype(int)]
+    table[:, 6] = np.where(areas > 0, areas * scales.prod(1), np.nan)
+    lines_of = lru_cache(64)(_lines)
+
+    def read_mask(key: int) -> Segmentation:
+        file = label_files[image[key]]
+        with suppress(OSError, ValueError, IndexError):
+            values = _numbers(_words(lines_of(file)[lines[key] - 1])[1:])
+            if _shape(values) == tuple(rows[key, 3:]):
+                return [(np.reshape(values, (-1, 2)) * scales[key]).ravel().tolist()]
+        raise UserError(f"{file} has changed while it was in use. Run the command again.")
+
+    ids_agree = len({key for key, _ in pairs}) == len(pairs)
+    split = Split(
+        name=name,
+        classes=tuple(own for _, own in pairs),
+        class_ids=tuple(key for key, _ in pairs) if ids_agree else None,
+        categories=dict(pairs) if ids_agree else {},
+        image_ids=image_ids(files),
+        files=files,
+        sizes=sizes,
+        objects=Objects.from_rows(table, np.where(np.isnan(areas), NO_MASK, np.arange(len(rows)))),
+        read_mask=read_mask,
+        labelled=any(label_files),
+    ).noting(finding._replace(image=files[n]) for n, finding in findings)
+    has_labels = np.array(list(map(bool, label_files)), bool)
+    return lacking_labels(split, has_labels, "background_image") if split.labelled else split
 
 
-def _enclosed(outline: np.ndarray) -> float:
-    x, y = (outline - outline[0]).T
-    return abs(float(x[:-1] @ y[1:] - x[1:] @ y[:-1])) / 2
+def _rows(
+    label_files: list[str], classes_of: Callable[[str], Classes], read: Callable[[str], _Labels]
+) -> tuple[np.ndarray, list[tuple[int, str]], list[tuple[int, Finding]]]:
+    """Rows of (image, place among the classes met, `_Labels`' row); those classes; faults."""
+    present = [n for n, file in enumerate(label_files) if file]
+    parsed = cached_for_each("Reading labels", [label_files[n] for n in present], _Labels, read)
+    kinds: dict[tuple[int, str], int] = {}
+
+    @cache
+    def kind_of(folder: str, word: str) -> int:
+        return kinds.setdefault(_class(word, classes_of(folder)), len(kinds))
+
+    owners, chosen, blocks, findings = [], list[int](), [], []
+    for position, labels in zip(present, parsed, strict=True):
+        file, start = label_files[position], len(chosen)
+        if isinstance(labels, OSError):
+            labels = _Labels(fault=("bad_labels", 0, labels.strerror or ""))
+        classes_of(folder := file.rpartition(os.sep)[0])  # its faults are not this file's
+        try:
+            for word in labels.classes:
+                chosen.append(kind_of(folder, word))
+        except ValueError as error:
+            line = int(np.frombuffer(labels.rows)[6 * (len(chosen) - start)])
+            labels = _Labels(fault=("bad_labels", line, str(error)))
+            del chosen[start:]
+        if labels.fault:
+            kind, line, cause = labels.fault
+            findings.append(
+                (position, Finding(kind, f"{file}, line {line}" if line else file, cause))
+            )
+        owners += [position] * len(labels.classes)
+        blocks.append(labels.rows)
+    shapes = np.frombuffer(b"".join(blocks)).reshape(-1, 6)
+    return np.column_stack([owners, chosen, shapes]), list(kinds), findings
