@@ -17,6 +17,7 @@ lint: $(VENV)/.dev
 
 benchmark: install peers
 	$(VENV)/bin/python -m benchmarks.speed
+	$(VENV)/bin/python -m benchmarks.data
 
 install: $(VENV)/.installed
 

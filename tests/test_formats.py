@@ -267,6 +267,20 @@ def test_voc_pixels_count_from_one(tmp_path):
     assert len(objects.of_image(1).boxes) == 0
 
 
+def test_cvats_rotated_boxes_and_masks(tmp_path):
+    attributes = {"attributes": {"occluded": False, "rotation": 270.0}}
+    objects = [{"bbox": [20, 25, 40, 10], **attributes}, {"iscrowd": 1, "attributes": []}]
+    split = load(write_coco(tmp_path / "coco", {"a.jpg": objects}))
+    assert contents(split) == {"a.jpg": [("cat", 35, 10, 45, 50), *BOX]}
+    assert not split.objects.crowd.any()
+    angle = (
+        "<attributes><attribute><name>rotation</name><value>90.0</value></attribute></attributes>"
+    )
+    xml = voc_xml([("cat", 20, 25, 60, 35, 0)]).replace("</object>", f"{angle}</object>")
+    split = load(write_files(tmp_path / "voc", {"a.xml": xml, "a.jpg": None}))
+    assert contents(split) == {"a.jpg": [("cat", 34, 9, 45, 50)]}
+
+
 def test_voc_class_ids_are_the_same_in_every_split(tmp_path):
     write_voc(
         tmp_path, {"train": {"a": [CAT, ("owl", *CAT[1:])]}, "val": {"b": [("owl", *CAT[1:])]}}

@@ -65,7 +65,7 @@ def inspect(config: ConfigDict, output: str | os.PathLike[str]) -> dict[str, Any
     write_json(folder / AUDIT_FILE, report)
     write_atomically(folder / _PAGE, contents)
     for name, split in splits.items():
-        write_json(folder / truth_files[name], ground_truth.as_coco(split), indent=None)
+        write_atomically(folder / truth_files[name], *ground_truth.coco_text(split))
     for number, batch in enumerate(batches, 1):
         sheet = pictures.Picture(np.hstack([picture.pixels for picture in batch]), "")
         write_atomically(folder / f"batch_{number}.jpg", sheet.jpeg())

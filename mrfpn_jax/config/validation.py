@@ -12,7 +12,7 @@ from mrfpn_jax.config.defaults import efficientdet
 from mrfpn_jax.config.keys import PATH_KEYS, as_tuples, assign, flatten
 from mrfpn_jax.errors import UserError, some_of
 
-_BACKBONE_STRIDE, _TOP_STRIDE, _MAX_SIDE = 32, 128, 8192
+SIDE_STEP, _TOP_STRIDE, MAX_SIDE = 32, 128, 8192
 _CHOICES = {
     "data.voc_recipe": ("07+12", "07++12"),
     "model.backbone": tuple(f"efficientnet_b{size}" for size in range(7)),
@@ -133,12 +133,12 @@ def _image_size(given: Any) -> tuple[int, int]:
             f"data.image_size must be like 256, or 256,384 (height, width), not {given!r}."
         )
     for side in size:
-        if side % _BACKBONE_STRIDE or not _TOP_STRIDE <= side <= _MAX_SIDE:
-            neighbours = (side // _BACKBONE_STRIDE, -(-side // _BACKBONE_STRIDE))
-            fits = {min(max(n * _BACKBONE_STRIDE, _TOP_STRIDE), _MAX_SIDE) for n in neighbours}
+        if side % SIDE_STEP or not _TOP_STRIDE <= side <= MAX_SIDE:
+            neighbours = (side // SIDE_STEP, -(-side // SIDE_STEP))
+            fits = {min(max(n * SIDE_STEP, _TOP_STRIDE), MAX_SIDE) for n in neighbours}
             raise UserError(
                 f"The pyramid cannot take data.image_size={given}: each side must be a multiple of "
-                f"{_BACKBONE_STRIDE}, from {_TOP_STRIDE} to {_MAX_SIDE}. "
+                f"{SIDE_STEP}, from {_TOP_STRIDE} to {MAX_SIDE}. "
                 f"Use {' or '.join(map(str, sorted(fits)))} in place of {side}."
             )
     return size

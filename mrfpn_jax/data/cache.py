@@ -34,7 +34,8 @@ def mapped(file: str | os.PathLike[str]) -> memoryview:
     with open(file, "rb") as opened:
         if not os.fstat(opened.fileno()).st_size:
             return memoryview(b"")
-        return memoryview(mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ))
+        # A private mapping, since some mounted drives allow no shared one.
+        return memoryview(mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_COPY))
 
 
 @contextmanager

@@ -39,7 +39,7 @@ _MESSAGES = {
         "them upright, with the labels turned too",
         "size_as_stored": "photos were labelled upright, but given the size that they are stored "
         "in; the size is corrected",
-        "all_crowd": "nearly every object is marked iscrowd, as some mask exports do; they are "
+        "all_crowd": "objects are marked iscrowd, as some exports do with every mask; they are "
         "read as single objects",
         "similar_classes": "classes differ only in case or spaces, and are one class",
         "parent_category": "parent categories have no objects, and take no output",

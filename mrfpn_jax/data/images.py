@@ -20,7 +20,7 @@ SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"}
     | {".heic", ".heif", ".avif", ".jp2", ".ppm", ".pgm"}
 )
-_JPEG_START, JPEG_END = b"\xff\xd8", b"\xff\xd9"
+JPEG_START, JPEG_END = b"\xff\xd8", b"\xff\xd9"
 _HEADER_BYTES = 4096
 # Not all that Pillow knows: for EPS it would run Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "HEIF", "JPEG2000", "PPM")
@@ -78,7 +78,7 @@ def _header(image: Image.Image) -> Header:
 
 def read_header(file: IO[bytes]) -> Header:
     # Most JPEG files have no EXIF, and then libjpeg reads them ten times as fast as Pillow.
-    if (start := file.read(_HEADER_BYTES)).startswith(_JPEG_START) and b"Exif" not in start:
+    if (start := file.read(_HEADER_BYTES)).startswith(JPEG_START) and b"Exif" not in start:
         with suppress(ValueError, KeyError):
             height, width, _, _ = simplejpeg.decode_jpeg_header(start)
             if 0 < height * width <= limits.PIXELS:

@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 import xxhash
 
 from mrfpn_jax.data.cache import cached_for_each
-from mrfpn_jax.data.images import JPEG_END, TooLarge, Unreadable, decode, read_header
+from mrfpn_jax.data.images import JPEG_END, JPEG_START, TooLarge, Unreadable, decode, read_header
 
 _SAMPLE_BYTES = 8192
 _PNG_END = b"IEND\xaeB`\x82"
@@ -30,6 +30,23 @@ class Probes(NamedTuple):
     faults: dict[int, tuple[str, str]]  # by position: the kind of finding, and its cause
 
 
+def _ends_well(file: IO[bytes], sample: bytes, size: int) -> bool:
+    """Whether the file is surely not cut short. Any other has to be decoded to tell."""
+    if sample[4:8] == b"ftyp":  # HEIC and AVIF: boxes that each start with their length
+        end = 0
+        while end < size:
+            file.seek(end)
+            start = file.read(16)
+            length = int.from_bytes(start[8:] if start[:4] == b"\0\0\0\1" else start[:4])
+            if length < 8:
+                return False
+            end += length
+        return end == size
+    if sample.startswith(b"RIFF"):  # WebP
+        return int.from_bytes(sample[4:8], "little") + 8 == size
+    return sample.endswith(JPEG_END if sample.startswith(JPEG_START) else _PNG_END)
+
+
 def _probe(path: str) -> Probe:
     with open(path, "rb") as file:
         try:
@@ -38,8 +55,7 @@ def _probe(path: str) -> Probe:
             sample, size = file.read(_SAMPLE_BYTES), file.seek(0, os.SEEK_END)
             file.seek(max(size - _SAMPLE_BYTES, 0))
             sample += file.read()
-            # A file that ends as its format should is whole. Any other has to be decoded.
-            if not sample.endswith((JPEG_END, _PNG_END)):
+            if not _ends_well(file, sample, size):
                 file.seek(0)
                 decode(sample := file.read(), shrink=8)
         except Unreadable as error:

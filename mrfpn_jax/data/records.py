@@ -88,6 +88,7 @@ class Split:
     read_record: Callable[[int], bytes] | None = None
     read_mask: Callable[[int], Segmentation] = _no_masks
     labelled: bool = True
+    marks_masks_as_crowds: bool = False  # as CVAT does
     # Set on VOC data alone; 0 where it is not one of the challenge's years.
     voc_year: int | None = None
     # Every category of the source, with those that were merged or take no output.

@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
+from mrfpn_jax.config.validation import MAX_SIDE, SIDE_STEP
 from mrfpn_jax.data.findings import Finding
 from mrfpn_jax.data.orientation import turn_sizes
 from mrfpn_jax.data.records import Split, box_areas
 
 _MANY_SMALL, _MOST = 0.25, 0.9
-_SIDE_STEP = 32
 
 
 def absent_classes(train: Split, evaluation: Split) -> list[Finding]:
@@ -41,9 +41,9 @@ def small_objects(split: Split, canvas: tuple[int, int], smallest_side: float) -
     findings = []
     for label in sorted(np.flatnonzero(small > _MANY_SMALL * counts), key=lambda n: -small[n]):
         growth = smallest_side / np.quantile(by_class[label], 1 - _MOST, method="lower")
-        wanted = dict.fromkeys(
-            math.ceil(side * growth / _SIDE_STEP) * _SIDE_STEP for side in canvas
-        )
+        wanted = dict.fromkeys(math.ceil(side * growth / SIDE_STEP) * SIDE_STEP for side in canvas)
+        size = f"data.image_size={','.join(map(str, wanted))}"
+        remedy = size if max(wanted) <= MAX_SIDE else "only cutting the images into tiles"
         (rows,) = np.nonzero(labels == label)
         row = np.flatnonzero(single)[rows[np.argsort(sides[rows])[small[label] // 2]]]
         findings.append(
@@ -51,7 +51,7 @@ def small_objects(split: Split, canvas: tuple[int, int], smallest_side: float) -
                 "small_objects",
                 split.classes[label],
                 f"{small[label]:,} of {counts[label]:,} are under {smallest_side:.0f} pixels; "
-                f"data.image_size={','.join(map(str, wanted))} would reach {_MOST:.0%}",
+                f"{remedy} would reach {_MOST:.0%}",
                 image=split.files[split.objects.image[row]],
                 box=tuple(split.objects.boxes[row].tolist()),
                 split=split.name,

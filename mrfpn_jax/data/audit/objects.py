@@ -13,7 +13,7 @@ from mrfpn_jax.data.records import NO_MASK, Split, box_areas
 # Less than this over the border is rounding, and is clipped without a finding.
 _ROUNDING = 0.5
 _ENOUGH_TO_JUDGE = 5
-_ALL_CROWD, _MANY_CROWDS = 0.9, 0.1
+_ALL_CROWD, _MANY_CROWDS = 0.9, 0.02  # COCO itself has 0.012
 
 
 def check_labels(split: Split) -> Split:
@@ -55,7 +55,7 @@ def _merge_classes(split: Split) -> Split:
 def _check_crowds(split: Split) -> Split:
     crowd = split.objects.crowd
     share, count = crowd.sum() / max(len(crowd), 1), f"{crowd.sum():,} of {len(crowd):,} objects"
-    if share >= _ALL_CROWD:
+    if share >= _ALL_CROWD or (split.marks_masks_as_crowds and share > _MANY_CROWDS):
         objects = split.objects._replace(crowd=np.zeros_like(crowd))
         return replace(split, objects=objects).noting([Finding("all_crowd", count)])
     return split.noting([Finding("many_crowds", count)] if share > _MANY_CROWDS else [])

@@ -117,6 +117,7 @@ def _split(file: str, index: Index, name: str) -> Split:
         objects=objects._replace(labels=labels),
         read_mask=mask_reader(file, index),
         labelled=len(rows) > 0,
+        marks_masks_as_crowds=index.from_cvat,
     ).noting(
         Finding("parent_category", index.categories[n][1], f"id {index.categories[n][0]}")
         for n in np.flatnonzero(unused).tolist()

@@ -17,6 +17,7 @@ from mrfpn_jax.data import masks
 from mrfpn_jax.data.cache import cached
 from mrfpn_jax.data.json_files import Id, IdIndex, contents_of, decode_json, plain_id
 from mrfpn_jax.data.records import Segmentation
+from mrfpn_jax.data.sources.cvat import around_rotated
 from mrfpn_jax.errors import UserError, some_of
 
 # No mask can be written in fewer characters than "[0,0,1,1,0,1]"; "[]", "[[]]" and "null" are.
@@ -33,6 +34,13 @@ class _Image(msgspec.Struct, gc=False):
     width: float | None = None
 
 
+class _Attributes(msgspec.Struct, gc=False):
+    """CVAT's. It gives every object `occluded`."""
+
+    occluded: Any = None
+    rotation: Any = None
+
+
 class _Annotation(msgspec.Struct, gc=False):
     image_id: Id
     category_id: Id
@@ -42,6 +50,7 @@ class _Annotation(msgspec.Struct, gc=False):
     area: float | None = None
     iscrowd: bool | float | str | None = False
     difficult: bool | float | str | None = False
+    attributes: _Attributes | list[Any] | str | float | None = None
 
 
 class _Category(msgspec.Struct):
@@ -65,6 +74,7 @@ class Index(msgspec.Struct):
     rows: memoryview  # [M, 9] float64, for `Objects.from_rows`; labels are positions in categories
     has_mask: memoryview  # [M] bool
     from_label_studio: bool
+    from_cvat: bool
     digest: bytes  # of the file
 
 
@@ -175,6 +185,12 @@ def _index(dataset: _Dataset, digest: bytes) -> Index:
     has_mask = np.fromiter(map(len, column("segmentation")), np.int64, count) >= _SHORTEST_MASK
     _fill_from_masks(rows, annotations, sizes, has_mask)
     rows[:, 3:5] += rows[:, 1:3]
+    from_cvat = False
+    for place, attributes in enumerate(column("attributes")):
+        if isinstance(attributes, _Attributes) and attributes.occluded is not None:
+            from_cvat = True
+            if isinstance(attributes.rotation, int | float) and attributes.rotation:
+                rows[place, 1:5] = around_rotated(rows[place, 1:5], attributes.rotation)
     info = dataset.info if isinstance(dataset.info, dict) else {}
     return Index(
         image_ids=[plain_id(image.id) for image in images],
@@ -184,6 +200,7 @@ def _index(dataset: _Dataset, digest: bytes) -> Index:
         rows=memoryview(rows.tobytes()),
         has_mask=memoryview(has_mask.tobytes()),
         digest=digest,
+        from_cvat=from_cvat,
         from_label_studio=info.get("contributor") == "Label Studio",
     )
 

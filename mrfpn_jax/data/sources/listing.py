@@ -43,8 +43,12 @@ def suffix(name: str) -> str:
 
 
 def only(listing: Listing, suffixes: Collection[str]) -> Listing:
-    endings = tuple(suffixes)
-    kept = {f: [n for n in names if n.lower().endswith(endings)] for f, names in listing.items()}
+    endings, kept = tuple(suffixes), {}
+    for folder, names in listing.items():
+        # One search rules out a folder of a hundred thousand other files.
+        joined = "/".join(names).lower()
+        if any(ending in joined for ending in endings):
+            kept[folder] = [name for name in names if name.lower().endswith(endings)]
     return {folder: names for folder, names in kept.items() if names}
 
 

@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 import numpy as np
 
 from mrfpn_jax.data import limits
+from mrfpn_jax.data.sources.cvat import around_rotated
 from mrfpn_jax.data.sources.text import number
 from mrfpn_jax.errors import UserError
 
@@ -81,7 +82,17 @@ def _annotation(root: ElementTree.Element) -> Annotation:
         if not (boxes := element.findall("bndbox")):
             raise UserError("an <object> has no <bndbox>")
         difficult = _text(element, "difficult").lower() in ("1", "1.0", "true", "yes")
-        objects += [(name, tuple(_number(b, tag) for tag in _CORNERS), difficult) for b in boxes]
+        angles = [
+            _number(attribute, "value", "0")
+            for attributes in element.findall("attributes")
+            for attribute in attributes
+            if _text(attribute, "name") == "rotation" and _text(attribute, "value")[-1:].isdigit()
+        ]
+        for box in boxes:
+            corners = tuple(_number(box, tag) for tag in _CORNERS)
+            objects.append(
+                (name, around_rotated(corners, angles[0]) if any(angles) else corners, difficult)
+            )
     height, width = (
         min(max(round(_number(root.find("size"), side, "0")), 0), limits.PIXELS)
         for side in ("height", "width")
