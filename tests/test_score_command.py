@@ -10,7 +10,7 @@ import mrfpn_jax
 from mrfpn_jax import UserError
 from mrfpn_jax.config.keys import override
 from mrfpn_jax.evaluation.coco import METRICS
-from tests.datasets import CAT, DOG, coco, write_files, write_voc
+from tests.datasets import CAT, DOG, coco, data_for, write_coco, write_files, write_voc
 from tests.helpers import cli, pycocotools_figures, random_boxes
 
 BOTH = pytest.mark.parametrize("scorer", ["hotcoco", "pycocotools"])
@@ -135,6 +135,17 @@ def test_a_voc_folder_as_the_truth(tmp_path, image_id, with_images):
     assert (report["split"], report["voc_protocol"]) == ("test", "VOC2007 11-point")
     assert report["voc_per_class"] == {"dog": pytest.approx(6 / 11)}
     assert score(root, found, tmp_path, eval__voc_metric="all-point")["voc_mAP"] == 0.5
+
+
+def test_joined_sources_that_disagree_on_ids_are_numbered_as_in_a_run(tmp_path):
+    for source, name in (("a", "cat"), ("b", "dog")):
+        write_coco(tmp_path / source / "train", {"1.jpg": [{}]}, {1: name})
+    write_coco(tmp_path / "a/val", {"1.jpg": [{}]}, {1: "dog"})
+    write_coco(tmp_path / "b/val", {"1.jpg": [{}]}, {1: "cat"})
+    joined = f"{tmp_path}/a+{tmp_path}/b"
+    assert data_for(joined).eval.classes == ("cat", "dog")
+    found = [{"image_id": "a/val/0", "category_id": 2, "bbox": [10, 20, 40, 35], "score": 1}]
+    assert score(joined, found, tmp_path)["per_class"] == {"cat": 0, "dog": pytest.approx(1)}
 
 
 def test_classes_that_the_truth_lacks_are_ignored_with_a_note(tmp_path, capsys):

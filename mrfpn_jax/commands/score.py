@@ -53,7 +53,7 @@ def _truth(data: ConfigDict) -> Split:
         return check_scorable(coco.as_labelled(str(path.resolve()), path.stem))
     catalog = Catalog.of(data)
     if is_holdout(catalog, data.eval_split):
-        whole = catalog.load(data.train_split or catalog.train_splits(data.voc_recipe)[0])
+        whole = catalog.training_split(data)
         held = hold_out(whole, data.holdout)[1]
         return replace(held, findings=whole.findings).with_classes((), None)
     name = data.eval_split or catalog.split_to_score(data.voc_recipe)
@@ -62,7 +62,11 @@ def _truth(data: ConfigDict) -> Split:
         split = join(name, {key: check_labels(part) for key, part in parts.items()})
     else:
         split = catalog.load(name)
-    return split.with_classes((), None)
+    if split.class_ids is not None:
+        return split
+    # Sources that disagree on their ids get those of the training split, as in a run.
+    train = catalog.training_split(data).with_classes((), None)
+    return split.with_classes(train.classes, train.class_ids)
 
 
 def _has_only_labels(split: Split) -> bool:

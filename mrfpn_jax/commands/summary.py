@@ -56,8 +56,7 @@ def _class_count(data: ConfigDict) -> int:
     first, *_ = names = absolute_names(data.source)
     if all(name.startswith(first.split("/")[0]) and name.startswith(tfds.PREFIX) for name in names):
         return tfds.CLASS_COUNTS[tfds.dataset_name(first)]  # known without the data
-    catalog = Catalog.of(data)
-    return len(catalog.load(data.train_split or catalog.train_splits(data.voc_recipe)[0]).classes)
+    return len(Catalog.of(data).training_split(data).classes)
 
 
 def _multiply_adds(jaxpr: Any, part: str | None = None) -> Counter[str]:

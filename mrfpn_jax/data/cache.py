@@ -65,7 +65,7 @@ def _load(entry: Path, version: bytes, form: Any) -> Any:
 
 def _store(entry: Path, version: bytes, value: Any) -> None:
     # A cache that cannot be written costs only time.
-    with suppress(OSError, msgspec.EncodeError, UnicodeError):
+    with suppress(OSError, msgspec.EncodeError, UnicodeError, OverflowError):
         write_atomically(entry, _readers_digest() + version, msgspec.msgpack.encode(value))
         total = 0
         for other in sorted(entry.parent.iterdir(), key=os.path.getmtime, reverse=True):

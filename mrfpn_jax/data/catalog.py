@@ -164,6 +164,9 @@ class Catalog:
         choices = (self.default_splits(voc_recipe)[0], self.default_splits("07+12")[0], plain)
         return list(dict.fromkeys(filter(None, choices))) or [self._only_split("data.train_split")]
 
+    def training_split(self, data: ConfigDict) -> Split:
+        return self.load(data.train_split or self.train_splits(data.voc_recipe)[0])
+
     def split_to_score(self, voc_recipe: str) -> str:
         return self.default_splits(voc_recipe)[1] or self._only_split("data.eval_split")
 

@@ -3,6 +3,7 @@
 import colorsys
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import cv2
@@ -66,6 +67,12 @@ class Thumbnails:
 
     def of(self, finding: Finding) -> list[Picture]:
         """The pictures that a finding is about, with their labels and the box at fault."""
+        if finding.kind == "unlabelled_image":
+            try:
+                pixels = decode(Path(finding.where).read_bytes(), shrink=2)[0]
+            except (Unreadable, OSError):
+                return []
+            return [Picture(_shrunk(pixels, _THUMBNAIL_SIDE), os.path.basename(finding.where))]
         files = dict.fromkeys(
             file for file in (finding.where, finding.image) if file in self._places
         )

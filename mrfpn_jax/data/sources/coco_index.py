@@ -190,7 +190,7 @@ def _index(dataset: _Dataset, digest: bytes) -> Index:
         if isinstance(attributes, _Attributes) and attributes.occluded is not None:
             from_cvat = True
             if isinstance(attributes.rotation, int | float) and attributes.rotation:
-                rows[place, 1:5] = around_rotated(rows[place, 1:5], attributes.rotation)
+                rows[place, 1:5] = around_rotated(rows[place, 1:5].tolist(), attributes.rotation)
     info = dataset.info if isinstance(dataset.info, dict) else {}
     return Index(
         image_ids=[plain_id(image.id) for image in images],

@@ -19,12 +19,12 @@ def walk(root: str | Path, depth: int = _DEPTH) -> Listing:
     listing: Listing = {}
 
     def visit(folder: str, above: tuple[str, ...]) -> None:
-        if (real := os.path.realpath(folder)) in above:
-            return
         try:
+            if (real := os.path.realpath(folder)) in above:
+                return
             with os.scandir(folder) as found:
                 entries = [e for e in found if e.name[0] != "." and e.name not in _LITTER]
-        except OSError:
+        except (OSError, ValueError):
             return  # what was needed from it will be reported as missing
         names = sorted(entry.name for entry in entries if entry.is_file())
         if above and AUDIT_FILE in names:
