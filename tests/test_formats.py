@@ -132,7 +132,7 @@ def test_a_layout(tmp_path, layout):
     root = write_files(tmp_path / "my données", files | litter)
     before = sorted(root.rglob("*"))
     catalog = Catalog(str(root))
-    splits = [catalog.load(name) for name in catalog.default_splits("07+12")]
+    splits = [catalog.load(name) for name in catalog.usual.pair("07+12")]
     images = [name for name, text in files.items() if text is None and "decoy" not in name]
     assert [contents(split, root) for split in splits] == [{name: BOX} for name in images]
     assert sorted(root.rglob("*")) == before

@@ -102,6 +102,13 @@ def test_a_split_without_its_images_is_not_scored_on_their_namesakes(tmp_path):
         data_for(tmp_path)
 
 
+def test_training_on_val_too_moves_the_evaluation(tmp_path):
+    flat_voc(tmp_path, ["train/a", "train/b", "val/c"])
+    assert data_for(tmp_path, train_split="train+val").eval.name == "holdout"
+    data = data_for(flat_voc(tmp_path, ["test/d"]), train_split="train+val")
+    assert (data.train.image_ids, data.eval.image_ids) == (["a", "b", "c"], ["d"])
+
+
 def test_splits_without_usual_names_are_listed(tmp_path):
     write_voc(tmp_path, {"monday": {"a": [CAT]}, "tuesday": {"b": [CAT]}})
     with pytest.raises(UserError, match=r"Set data\.train_split.*monday, tuesday"):
@@ -135,6 +142,8 @@ def test_splits_match_classes_by_name_and_keep_their_own_ids(tmp_path):
 def test_a_folder_may_have_a_plus_in_its_name(tmp_path):
     write_voc(tmp_path / "cats+dogs é", {"train": {"a b": [CAT]}})
     assert load(tmp_path / "cats+dogs é").image_ids == ["a b"]
+    other = write_voc(tmp_path / "more", {"train": {"c": [CAT]}, "val": {"d": [CAT]}})
+    assert data_for((tmp_path / "cats+dogs é", other)).train.image_ids == ["a b", "c"]
 
 
 def test_training_images_are_never_scored_in_silence(tmp_path):

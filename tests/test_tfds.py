@@ -99,14 +99,14 @@ def test_coco_records_hold_the_labels_of_the_json(coco_dir, data):
 
 def test_voc_records_hold_the_labels_of_the_xml(voc_dir):
     catalog, folder = Catalog(VOC, str(voc_dir)), Catalog(str(voc_dir / "VOCdevkit"))
-    paper = catalog.load(catalog.default_splits("07++12")[0])
+    paper = catalog.load(catalog.usual.pair("07++12")[0])
     assert len(paper) == 3 * 40 + 3
     assert paper.objects.difficult.any()
     assert_same_labels(paper, folder.load("train+val+VOC2007/test"))
-    server = catalog.load(catalog.default_splits("07++12")[1])
+    server = catalog.load(catalog.usual.pair("07++12")[1])
     assert (server.name, server.labelled, server.voc_year) == ("voc/2012/test", False, 2012)
-    assert len(catalog.load(catalog.default_splits("07+12")[0])) == 2 * 40 + 3
-    assert catalog.load(catalog.default_splits("07+12")[1]).voc_year == 2007
+    assert len(catalog.load(catalog.usual.pair("07+12")[0])) == 2 * 40 + 3
+    assert catalog.load(catalog.usual.pair("07+12")[1]).voc_year == 2007
 
 
 @pytest.mark.parametrize("route", ["folder", "tfds"])

@@ -58,13 +58,8 @@ def evaluate(
     if "eval.max_detections" in {*run.derived} - {*overrides} or not config.eval.max_detections:
         needed = detections_for(split.objects.most_in_an_image())
         config.eval.max_detections = max(run.config.eval.max_detections, needed)
-    seen = [Finding("evaluated_on_training", split.files[n]) for n in trained.found_in(split)]
-    unknown = [
-        Finding("class_not_trained", split.classes[label])
-        for label in np.flatnonzero(split.class_counts())
-        if label >= len(run.classes)
-    ]
-    tell([*split.findings, *seen, *unknown, *fit.too_full(split, config.eval.max_detections)])
+    seen = trained.found_in(split)
+    tell(_findings(split, seen, len(run.classes), config.eval.max_detections))
 
     # JAX and its libraries take seconds to import, so mistakes in the data are answered first.
     from mrfpn_jax.devices import Devices
@@ -88,6 +83,16 @@ def evaluate(
     return report
 
 
+def _findings(split: Split, seen: list[int], class_count: int, cap: int) -> list[Finding]:
+    unknown = np.flatnonzero(split.class_counts()[class_count:]) + class_count
+    return [
+        *split.findings,
+        *(Finding("evaluated_on_training", split.files[n], split=split.name) for n in seen),
+        *(Finding("class_not_trained", split.classes[label]) for label in unknown),
+        *fit.too_full(split, cap),
+    ]
+
+
 def _load_split(
     config: ConfigDict, run: Run, overrides: Mapping[str, Any], evaluated: Roster
 ) -> Split:
@@ -109,8 +114,10 @@ def _load_split(
     if is_other_data and "data.eval_split" not in overrides:
         name = name if "data.eval_split" not in run.derived and catalog.has(name) else None
     if is_holdout(catalog, name):
-        return hold_out(catalog.load(catalog.train_splits(data.voc_recipe)[0]), data.holdout)[1]
-    return catalog.load(name or catalog.split_to_score(data.voc_recipe))
+        return hold_out(catalog.load(catalog.usual.to_train_on(data.voc_recipe)[0]), data.holdout)[
+            1
+        ]
+    return catalog.load(name or catalog.usual.to_score(data.voc_recipe))
 
 
 def _default_folder(

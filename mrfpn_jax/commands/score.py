@@ -56,7 +56,7 @@ def _truth(data: ConfigDict) -> Split:
         whole = catalog.training_split(data)
         held = hold_out(whole, data.holdout)[1]
         return replace(held, findings=whole.findings).with_classes((), None)
-    name = data.eval_split or catalog.split_to_score(data.voc_recipe)
+    name = data.eval_split or catalog.usual.to_score(data.voc_recipe)
     parts = {part: catalog.as_read(part) for part in catalog.parts(name)}
     if all(_has_only_labels(part) for part in parts.values()):
         split = join(name, {key: check_labels(part) for key, part in parts.items()})

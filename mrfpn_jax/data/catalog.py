@@ -1,7 +1,6 @@
 """From `data.source` and split names to audited splits."""
 
 import os
-import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -15,7 +14,8 @@ from mrfpn_jax.data.joining import join
 from mrfpn_jax.data.records import Source, Split
 from mrfpn_jax.data.sources import tfds
 from mrfpn_jax.data.sources.formats import absolute_names, open_source
-from mrfpn_jax.data.split_names import named_in, role
+from mrfpn_jax.data.split_names import named_in
+from mrfpn_jax.data.usual_splits import UsualSplits
 from mrfpn_jax.errors import UserError, did_you_mean
 
 
@@ -44,8 +44,10 @@ class Catalog:
         ]
         self.sources: dict[str, Source] = {}
         for number, part in enumerate(opened, 1):
-            name = f"{part.name}-{number}" if f"{part.name}/" in self.sources else part.name
+            name = part.name.replace("+", "_")  # it joins splits
+            name = f"{name}-{number}" if f"{name}/" in self.sources else name
             self.sources[f"{name}/" if len(opened) > 1 else ""] = part
+        self.usual = UsualSplits(self.sources)
         self._readers = {
             prefix + split: read
             for prefix, part in self.sources.items()
@@ -103,6 +105,9 @@ class Catalog:
             raise UserError(f"The split {names} has no images.")
         return split
 
+    def training_split(self, data: ConfigDict) -> Split:
+        return self.load(data.train_split or self.usual.to_train_on(data.voc_recipe)[0])
+
     def findings(self, used: Iterable[Split]) -> list[Finding]:
         """Those on the sources, and on images that lie among the `used` but in no split."""
         folders = {file.rpartition(os.sep)[0] for split in used for file in split.files}
@@ -134,57 +139,3 @@ class Catalog:
 
     def _matches(self, name: str) -> list[str]:
         return [full for full in self._readers if f"/{full}".endswith(f"/{name.strip()}")]
-
-    def default_splits(self, voc_recipe: str) -> tuple[str, str]:
-        """Those to train and to evaluate on. Either is "" if no name suits."""
-        years = {part.voc_year: prefix for prefix, part in self.sources.items()}
-        if len(self.sources) == 2 and years.keys() == {2007, 2012}:
-            train = [name for year in (2007, 2012) for name in self._trainval(years[year])]
-            if voc_recipe == "07++12":
-                return "+".join([*train, f"{years[2007]}test"]), f"{years[2012]}test"
-            return "+".join(train), f"{years[2007]}test"
-        train, evaluation = [], []
-        for prefix, part in self.sources.items():
-            # By VOC's custom, where the test labels are public.
-            is_custom = part.voc_year == 2007 or (part.voc_year == 0 and "trainval" in part.splits)
-            if is_custom and "test" in part.splits and self._trainval(prefix):
-                train += self._trainval(prefix)
-                evaluation.append(f"{prefix}test")
-            else:
-                unnamed = [prefix + name for name in part.splits if not role(name)]
-                train += self._named(prefix, "train", "trainval") or (
-                    unnamed if not unnamed[1:] else []
-                )
-                evaluation += self._named(prefix, "val", "test")
-        return "+".join(train), "+".join(evaluation)
-
-    def train_splits(self, voc_recipe: str) -> list[str]:
-        """The default, then smaller ones that leave more images free for evaluation."""
-        plain = "+".join(name for prefix in self.sources for name in self._named(prefix, "train"))
-        choices = (self.default_splits(voc_recipe)[0], self.default_splits("07+12")[0], plain)
-        return list(dict.fromkeys(filter(None, choices))) or [self._only_split("data.train_split")]
-
-    def training_split(self, data: ConfigDict) -> Split:
-        return self.load(data.train_split or self.train_splits(data.voc_recipe)[0])
-
-    def split_to_score(self, voc_recipe: str) -> str:
-        return self.default_splits(voc_recipe)[1] or self._only_split("data.eval_split")
-
-    def _only_split(self, key: str) -> str:
-        if all(len(source.splits) == 1 for source in self.sources.values()):
-            return "+".join(self._readers)
-        raise UserError(
-            f"Set {key}: no split has a usual name for it. There are: {', '.join(self._readers)}."
-        )
-
-    def _trainval(self, prefix: str) -> list[str]:
-        separate = self._named(prefix, "train") + self._named(prefix, "val")
-        return self._named(prefix, "trainval") or separate
-
-    def _named(self, prefix: str, *roles: str) -> list[str]:
-        """The splits with the first of these roles that any has. Of two years, the later."""
-        for wanted in roles:
-            if names := [name for name in self.sources[prefix].splits if role(name) == wanted]:
-                dated = [name for name in names if re.search(r"20\d\d$", name)]
-                return [prefix + name for name in ([max(dated)] if dated else names)]
-        return []

@@ -36,9 +36,11 @@ def is_holdout(catalog: Catalog, name: str | None) -> bool:
 def partition(catalog: Catalog, data: ConfigDict, thorough: bool = False) -> Partition:
     """`thorough` looks for near-duplicates however long that takes."""
     evaluation, notes = _evaluation_split(catalog, data)
-    for name in [data.train_split] if data.train_split else catalog.train_splits(data.voc_recipe):
-        train = whole = catalog.load(name)
-        if evaluation is None or set(train.files).isdisjoint(evaluation.files):
+    for name in (
+        [data.train_split] if data.train_split else catalog.usual.to_train_on(data.voc_recipe)
+    ):
+        whole = catalog.load(name)
+        if evaluation is None or set(whole.files).isdisjoint(evaluation.files):
             break
     if evaluation is not None:
         kept, scored = _without_leaks(whole, evaluation, data, thorough)
@@ -59,7 +61,10 @@ def _evaluation_split(catalog: Catalog, data: ConfigDict) -> tuple[Split | None,
     """None, if images have to be held out."""
     if data.eval_split:
         return None if is_holdout(catalog, data.eval_split) else catalog.load(data.eval_split), []
-    train, name = catalog.default_splits(data.voc_recipe)
+    train, name = catalog.usual.pair(data.voc_recipe)
+    if name and data.train_split and _lies_within(catalog, name, data.train_split):
+        name = catalog.usual.with_role("test")
+        name = "" if not name or _lies_within(catalog, name, data.train_split) else name
     if not name or not (train or data.train_split):
         return None, []
     parts = [catalog.audited(part) for part in catalog.parts(name)]
@@ -67,6 +72,14 @@ def _evaluation_split(catalog: Catalog, data: ConfigDict) -> tuple[Split | None,
     if is_for_server or any(p.labelled and (len(p) or p.left_out) for p in parts):
         return catalog.load(name), []
     return None, [Finding("source", name, "not evaluated on: it has no labels")]
+
+
+def _lies_within(catalog: Catalog, inner: str, outer: str) -> bool:
+    ours, theirs = (
+        {file for part in catalog.parts(names) for file in catalog.as_read(part).files}
+        for names in (inner, outer)
+    )
+    return ours <= theirs
 
 
 def _without_leaks(
@@ -108,8 +121,8 @@ def _require_own_images(train: Split, evaluation: Split, copies: dict[int, int])
 
 
 def _near_duplicates(evaluation: Split, train: Split) -> list[Finding]:
-    pictures = (likeness.thumbnails(split, range(len(split)))[0] for split in (evaluation, train))
-    pairs = likeness.alike(next(pictures), next(pictures), _NEAR_CORRELATION)
+    scored, trained = (likeness.thumbnails(s, range(len(s)))[0] for s in (evaluation, train))
+    pairs = likeness.alike(scored, trained, _NEAR_CORRELATION)
     order = np.argsort(-pairs.correlation, kind="stable")
     closest: dict[int, str] = {}
     for ours, theirs in zip(pairs.first[order].tolist(), pairs.second[order].tolist(), strict=True):
