@@ -9,7 +9,6 @@ from typing import Any
 
 from mrfpn_jax.errors import UserError
 
-# It marks a folder as one of our outputs, which is never searched for data.
 AUDIT_FILE = "audit.json"
 
 

@@ -11,6 +11,7 @@ from pycocotools import mask as reference
 from mrfpn_jax import UserError
 from mrfpn_jax.data import masks
 from mrfpn_jax.data.catalog import Catalog
+from mrfpn_jax.data.images import load_image
 from tests.datasets import (
     CAT,
     coco,
@@ -20,6 +21,7 @@ from tests.datasets import (
     voc_xml,
     write_coco,
     write_files,
+    write_picture,
     write_voc,
 )
 
@@ -152,6 +154,16 @@ def test_images_that_lie_apart(tmp_path, labels):
     write_files(tmp_path, {"deep/down/images/a.jpg": None})
     assert contents(load(root), tmp_path) == {"deep/down/images/a.jpg": BOX}
     assert contents(load(root, images=tmp_path / "disk"), tmp_path) == {"disk/photos/a.jpg": BOX}
+
+
+def test_images_under_a_wrong_extension_or_none(tmp_path):
+    names = {"a.jpg": "PNG", "b.png": "HEIF", "c": "JPEG", "d.bin": "WEBP"}
+    for name, format in names.items():
+        write_picture(tmp_path / "train" / name, format=format)
+    write_files(tmp_path / "train", {"labels.json": coco_of(*names), "audit.json": "the user's"})
+    split = load(tmp_path)
+    assert contents(split) == dict.fromkeys(names, BOX)
+    assert {load_image(split, n).shape for n in range(4)} == {(60, 80, 3)}
 
 
 def test_accents_match_however_they_are_composed(tmp_path):

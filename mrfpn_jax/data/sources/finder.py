@@ -38,6 +38,10 @@ class Finder:
                 for start in range(len(parts)):
                     self._by_ending[parts[start:]].append(folder)
 
+    def has(self, file: str) -> bool:
+        folder, name = os.path.split(file)
+        return name in self._names.get(folder, ())
+
     def _by_stem(self, folder: str) -> dict[str, list[str]]:
         if folder not in self._stems:
             by_stem = self._stems[folder] = dict[str, list[str]]()

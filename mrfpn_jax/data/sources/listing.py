@@ -15,7 +15,7 @@ _KNOWN_SUFFIXES = images.SUFFIXES | {".xml", ".txt"}
 
 
 def walk(root: str | Path, depth: int = _DEPTH) -> Listing:
-    """Follows links, and leaves out hidden files, archive litter and our own reports."""
+    """Follows links, and leaves out hidden files, archive litter and our reports and runs."""
     listing: Listing = {}
 
     def visit(folder: str, above: tuple[str, ...]) -> None:
@@ -27,7 +27,7 @@ def walk(root: str | Path, depth: int = _DEPTH) -> Listing:
         except (OSError, ValueError):
             return  # what was needed from it will be reported as missing
         names = sorted(entry.name for entry in entries if entry.is_file())
-        if above and AUDIT_FILE in names:
+        if above and AUDIT_FILE in names and ("index.html" in names or "config.json" in names):
             return
         listing[folder] = names
         if len(above) < depth and len(names) < len(entries):

@@ -60,8 +60,9 @@ class Tree:
             path, folder = name.strip().replace("\\", "/"), folders.get(_folder_part(name))
             parts = (folder, path.rpartition("/")[2]) if folder else (home, path)
             path = os.path.normpath(os.path.join(*parts))
-            # A file that is there after all was turned down, and must not be used.
-            return f"{path} (not found)" if os.path.exists(path) else path
+            # One that was listed was turned down, and must not be used. One that was not, such
+            # as a file without an extension, is used if it is there.
+            return f"{path} (taken)" if self.images.has(path) else path
 
         return [file or expected(name) for name, file in zip(names, files, strict=True)], findings
 
