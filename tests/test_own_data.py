@@ -89,7 +89,7 @@ def test_a_run_resumes_without_the_images_that_it_lost(root, finished, capsys):
     report = mrfpn_jax.train(request(root / "data"), root / "run")
     assert (report["step"], report["unreadable_images"]) == (STEPS, 1)
     told = capsys.readouterr().err
-    assert all(text in told for text in (f"/{first}.jpg", f"/{second}.jpg", "Skipping image"))
+    assert all(text in told for text in (f"data/{first}\n", f"/{second}.jpg", "Skipping image"))
     before, after = (read_metrics(folder / "run") for folder in (finished, root))
     masked = [line["masked_images"] for line in after]
     assert 1 <= sum(masked) <= 4

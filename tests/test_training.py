@@ -241,7 +241,9 @@ def test_the_papers_voc_run_ends_in_files_for_the_server(tmp_path):
     assert (report["AP"], report["images"], report["weights"]) == (None, 2, "model")
     assert [line["skipped_steps"] for line in read_metrics(tmp_path / "run")] == [0, 0]
     shutil.unpack_archive(tmp_path / "run/voc_results.tar.gz", tmp_path, filter="data")
-    lines = (tmp_path / "results/VOC2012/Main/comp4_det_test_cat.txt").read_text().splitlines()
-    assert {line.split()[0] for line in lines} <= {"2008_000004", "2008_000005"}
-    found = read_json(tmp_path / "run/detections.json")
-    assert len(lines) == sum(detection["category_id"] == 1 for detection in found) > 0
+    found = [detection["category_id"] for detection in read_json(tmp_path / "run/detections.json")]
+    assert found
+    for class_id, name in ((1, "cat"), (2, "dog")):
+        text = (tmp_path / f"results/VOC2012/Main/comp4_det_test_{name}.txt").read_text()
+        assert {line.split()[0] for line in text.splitlines()} <= {"2008_000004", "2008_000005"}
+        assert text.count("\n") == found.count(class_id)
