@@ -49,7 +49,8 @@ class Objects(NamedTuple):
             difficult=table[:, 8] != 0,
             masks=np.full(len(table), NO_MASK) if masks is None else masks,
         )
-        return objects.where(np.argsort(objects.image, kind="stable"))
+        is_grouped = (np.diff(objects.image) >= 0).all()
+        return objects if is_grouped else objects.where(np.argsort(objects.image, kind="stable"))
 
     def where(self, index: np.ndarray | slice) -> "Objects":
         return Objects(*(column[index] for column in self))

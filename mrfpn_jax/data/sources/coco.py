@@ -98,8 +98,7 @@ def _read(file: str, name: str, tree: Tree) -> Split:
 
 def _split(file: str, index: Index, name: str) -> Split:
     rows = np.frombuffer(index.rows, np.float64).reshape(-1, 9)
-    has_mask = np.frombuffer(index.has_mask, bool)
-    objects = Objects.from_rows(rows, np.where(has_mask, np.arange(len(rows)), NO_MASK))
+    objects = Objects.from_rows(rows, np.frombuffer(index.masks, np.int64))
     # Roboflow lists the project itself, as the parent of the real classes.
     parents = {parent for _, own, parent in index.categories if parent != own}
     uses = np.bincount(objects.labels, minlength=len(index.categories))

@@ -16,7 +16,7 @@ import xxhash
 from mrfpn_jax.data import masks
 from mrfpn_jax.data.cache import cached
 from mrfpn_jax.data.json_files import Id, IdIndex, contents_of, decode_json, plain_id
-from mrfpn_jax.data.records import Segmentation
+from mrfpn_jax.data.records import NO_MASK, Segmentation
 from mrfpn_jax.data.sources.cvat import around_rotated
 from mrfpn_jax.errors import UserError, some_of
 
@@ -72,7 +72,7 @@ class Index(msgspec.Struct):
     sizes: memoryview  # [N, 2] int32
     categories: list[tuple[int | str, str, str]]  # id, name, supercategory
     rows: memoryview  # [M, 9] float64, for `Objects.from_rows`; labels are positions in categories
-    has_mask: memoryview  # [M] bool
+    masks: memoryview  # [M] int64: the place in the file of each row that has a mask
     from_label_studio: bool
     from_cvat: bool
     digest: bytes  # of the file
@@ -191,14 +191,15 @@ def _index(dataset: _Dataset, digest: bytes) -> Index:
             from_cvat = True
             if isinstance(attributes.rotation, int | float) and attributes.rotation:
                 rows[place, 1:5] = around_rotated(rows[place, 1:5].tolist(), attributes.rotation)
+    order = np.argsort(rows[:, 0], kind="stable")  # once, and not at every start
     info = dataset.info if isinstance(dataset.info, dict) else {}
     return Index(
         image_ids=[plain_id(image.id) for image in images],
         file_names=[image.file_name or image.coco_url or str(image.id) for image in images],
         sizes=memoryview(sizes.tobytes()),
         categories=[(plain_id(c.id), str(c.name), str(c.supercategory)) for c in categories],
-        rows=memoryview(rows.tobytes()),
-        has_mask=memoryview(has_mask.tobytes()),
+        rows=memoryview(rows[order].tobytes()),
+        masks=memoryview(np.where(has_mask[order], order, NO_MASK).tobytes()),
         digest=digest,
         from_cvat=from_cvat,
         from_label_studio=info.get("contributor") == "Label Studio",

@@ -51,6 +51,10 @@ class Finder:
 
     def find(self, names: Sequence[str], split: str, near: str) -> tuple[list[str], list[Finding]]:
         """Each name's file, or "" where there is none. `near` is the folder of the labels."""
+        # The usual case, quickly: a folder that is named for the split has them all.
+        own = self._by_ending.get((folded(split),), ())
+        if len(own) == 1 and self._names[own[0]].issuperset(names):
+            return [f"{own[0]}{os.sep}{name}" for name in names], []
         by_prefix: dict[str, list[tuple[int, str]]] = defaultdict(list)
         for position, name in enumerate(names):
             prefix, _, base = name.strip().replace("\\", "/").rpartition("/")
@@ -84,9 +88,8 @@ class Finder:
         """The best folder for `bases`, then any that hold only others of them."""
         beside = self._by_parent.get(os.path.dirname(prefix), [])
         groups = (*self._ending_like(prefix), *([beside] if beside else ()), self.listing)
-        likely = groups[0] if prefix else self._by_ending.get((folded(split),), groups[0])
-        if len(likely) == 1 and all(self._names[f].issuperset(bases) for f in likely):
-            return list(likely)
+        if len(groups[0]) == 1 and all(self._names[f].issuperset(bases) for f in groups[0]):
+            return list(groups[0])
         keys = {folded(stem(name)) for base in bases for name in (base, unquote(base))}
         for group in groups:
             held = {f: shared for f in group if (shared := keys & self._by_stem(f).keys())}
