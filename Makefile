@@ -7,8 +7,9 @@ SETUP := requirements.txt pyproject.toml launch/setup.sh
 quickstart: install
 	$(VENV)/bin/python -m mrfpn_jax.main --config=configs/quickstart.py
 
+# Compiling keeps only one core busy, so two files run at a time.
 test: $(VENV)/.dev
-	$(VENV)/bin/python -m pytest $(TESTS)
+	$(VENV)/bin/python -m pytest --numprocesses=2 --dist=loadfile $(TESTS)
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .
