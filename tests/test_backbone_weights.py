@@ -51,7 +51,7 @@ def test_imagenet_weights_give_timms_features(hub, peer, folder, record_property
     }
     peer("timm_reference", folder, *given)
     errors = [feature_error(folder, name, pretrained) for name, pretrained in given.items()]
-    record_property("error", max(errors))
+    record_property("error", float(max(errors)))
     assert max(errors) < 1e-4
 
 
@@ -59,7 +59,7 @@ def test_larger_backbones_give_timms_features_from_a_file(peer, folder, record_p
     names = [f"tf_efficientnet_b{size}" for size in range(2, 7)]
     peer("timm_reference", folder, *names)
     errors = [feature_error(folder, name, str(folder / f"{name}.safetensors")) for name in names]
-    record_property("error", max(errors))
+    record_property("error", float(max(errors)))
     assert max(errors) < 1e-4
 
 

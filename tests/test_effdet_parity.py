@@ -60,7 +60,7 @@ def test_outputs_in_float32(case, record_property):
         their_offsets = case.theirs[f"offsets{level}"][..., np.arange(36) ^ 1]
         errors.append(relative_error(logits[level], case.theirs[f"logits{level}"]))
         errors.append(relative_error(offsets[level], their_offsets))
-    record_property("error", max(errors))
+    record_property("error", float(max(errors)))
     assert max(errors) < TOLERANCE
 
 
@@ -87,7 +87,7 @@ def test_losses_gradients_and_statistics_in_float64(case, record_property):
         # A bias that a norm follows has no gradient, only rounding noise.
         errors[path] = np.linalg.norm(ours - theirs[path]) / max(np.linalg.norm(theirs[path]), 1e-6)
     worst = max(errors, key=errors.get)
-    record_property("error", errors[worst])
+    record_property("error", float(errors[worst]))
     assert errors[worst] < TOLERANCE, worst
 
 

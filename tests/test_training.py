@@ -132,7 +132,7 @@ def test_four_devices_give_the_losses_of_one_and_gather_no_activations(record_pr
         json.loads(subprocess.check_output(command, cwd=ROOT, env=os.environ | env))
         for env in (ON_CPU, ON_FOUR)
     )
-    record_property("error", np.abs(np.divide(four, one) - 1).max())
+    record_property("error", float(np.abs(np.divide(four, one) - 1).max()))
     assert four == pytest.approx(one, rel=1e-8)
     assert {kind for _, kind in collectives} == {"all-reduce"}
     # Weights and statistics have no axis of the batch's length.
