@@ -1,5 +1,6 @@
 """Whole runs on a folder of the user's own, whose files change under them."""
 
+import re
 import shutil
 
 import numpy as np
@@ -89,7 +90,9 @@ def test_a_run_resumes_without_the_images_that_it_lost(root, finished, capsys):
     report = mrfpn_jax.train(request(root / "data"), root / "run")
     assert (report["step"], report["unreadable_images"]) == (STEPS, 1)
     told = capsys.readouterr().err
-    assert all(text in told for text in (f"data/{first}\n", f"/{second}.jpg", "Skipping image"))
+    assert re.search(rf"missing.*data/{first}\b", told)
+    assert f"data/{second}.jpg" in told
+    assert "Skipping image" in told
     before, after = (read_metrics(folder / "run") for folder in (finished, root))
     masked = [line["masked_images"] for line in after]
     assert 1 <= sum(masked) <= 4

@@ -42,6 +42,7 @@ def test_the_papers_voc_run_trains_on_every_labelled_image(tmp_path):
     train, test, *_ = data_for(write_devkit(tmp_path / "VOCdevkit"), "mrfpn_d1_voc")
     assert train.name == "VOC2007/trainval+VOC2012/trainval+VOC2007/test"
     assert (len(train), test.name, test.labelled) == (8, "VOC2012/test", False)
+    assert test.class_ids == (1, 2)
     assert (test.classes, test.sizes.tolist()) == (("cat", "dog"), [[60, 80]] * 2)
 
 

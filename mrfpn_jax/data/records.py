@@ -149,8 +149,10 @@ class Split:
         names: dict[str, str] = {}
         for name in (*classes, *self.classes):
             names.setdefault(class_key(name), name)
-        if self.class_ids is not None:
-            own = dict(zip(map(class_key, self.classes), self.class_ids, strict=True))
+        # A split without labels may have no classes, and then has no ids to insist on.
+        if self.class_ids:
+            own: dict[str, ClassId | None] = {class_key(n): k for k, n in self.categories.items()}
+            own.update(zip(map(class_key, self.classes), self.class_ids, strict=True))
             new_ids = tuple(own.get(key) for key in names)
         else:
             unused = max((key for key in ids or () if isinstance(key, int)), default=0) + 1
