@@ -133,3 +133,12 @@ def write_devkit(root):
         splits = {"train": train, "val": val, "trainval": train | val, "test": test}
         write_voc(root / f"VOC{year}", splits)
     return root
+
+
+# The same cat in each format.
+XML, LINE = voc_xml([CAT]), "0 0.375 0.625 0.5 0.58333333\n"
+NAMES = "names: [cat, dog]\n"
+
+
+def coco_of(*names, **more):
+    return coco({name: [{}] for name in names}, **more)

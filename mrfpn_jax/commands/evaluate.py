@@ -114,9 +114,8 @@ def _load_split(
     if is_other_data and "data.eval_split" not in overrides:
         name = name if "data.eval_split" not in run.derived and catalog.has(name) else None
     if is_holdout(catalog, name):
-        return hold_out(catalog.load(catalog.usual.to_train_on(data.voc_recipe)[0]), data.holdout)[
-            1
-        ]
+        whole = catalog.load(catalog.usual.to_train_on(data.voc_recipe)[0])
+        return hold_out(whole, data.holdout)[1]
     return catalog.load(name or catalog.usual.to_score(data.voc_recipe))
 
 
