@@ -1,56 +1,69 @@
-"""Our side of a benchmark: the step and the detection that `train` and `eval` run."""
+"""Our side of a benchmark: the step and the detection that `train` and `eval` run, or a part."""
 
 import itertools
 import time
+from collections.abc import Callable
+from typing import Any
 
+import flax.linen as nn
 import jax
 import numpy as np
+from flax.traverse_util import flatten_dict
+from ml_collections import ConfigDict
 
-from benchmarks.worker import OBJECT_SLOTS, OBJECTS, inputs, read_arguments, serve
+from benchmarks.worker import OBJECT_SLOTS, OBJECTS, Job, inputs, read_arguments, serve
 from mrfpn_jax.config.derived import derive_schedule
 from mrfpn_jax.devices import Devices, release_memory
 from mrfpn_jax.evaluation.evaluator import jit_detect
+from mrfpn_jax.models.backbones.resnet import LAYOUTS, ResNet
 from mrfpn_jax.models.build import build_detector
+from mrfpn_jax.models.necks.mgfpn import MGConv
 from mrfpn_jax.models.variables import initial_variables
-from mrfpn_jax.structures import Batch
+from mrfpn_jax.structures import Batch, Tree
 from mrfpn_jax.training.packing import Packing
 from mrfpn_jax.training.state import initial_state
 from mrfpn_jax.training.step import jit_train_step
 from mrfpn_jax.weights.effdet import import_effdet
+from mrfpn_jax.weights.torchvision import import_torchvision
+
+# It compiles, and returns what is timed.
+Compile = Callable[[], Callable[[], object]]
 
 
-def main() -> None:
-    job, weights, variant = read_arguments()
-    jax.config.update("jax_enable_compilation_cache", False)  # so that the compile time is cold
-    devices = Devices("float32")
-    config, variables = import_effdet(weights, f"efficientdet_d{job.size}")
-    config.model.stochastic_depth = 0.2
+def _peers_model(job: Job, weights: str, variant: str) -> tuple[ConfigDict, Tree]:
+    if job.peer == "effdet":
+        config, variables = import_effdet(weights, f"efficientdet_{job.model}")
+        config.model.stochastic_depth = 0.2
+    else:
+        config, variables = import_torchvision(weights)
+        config.eval.max_detections = 100
     config.train.update(steps=100_000, learning_rate=1e-4)
     derive_schedule(config, images=100_000)
-    if variant == "mrfpn":
-        config.model.neck.update(skip="coarser", cam=True)
-    detector = build_detector(config)
-    if variant == "mrfpn":
-        # effdet has weights for all but the neck.
-        fresh = initial_variables(detector, 0, {k: v["backbone"] for k, v in variables.items()})
-        variables = {
-            kind: {**tree, "neck": fresh[kind]["neck"]} for kind, tree in variables.items()
-        }
+    if (neck := "mgfpn" if job.model.endswith("mgfpn") else variant) in ("mrfpn", "mgfpn"):
+        config.model.neck.name = neck
+        backbone = {kind: tree["backbone"] for kind, tree in variables.items()}
+        for kind, tree in initial_variables(build_detector(config), 0, backbone).items():
+            variables[kind] |= {"neck": tree["neck"]} if "neck" in tree else {}
+    return config, variables
 
-    images, boxes, labels = inputs(job)
+
+def _detector(job: Job, config: ConfigDict, variables: Tree, devices: Devices) -> Compile:
+    detector, (images, boxes, labels) = build_detector(config), inputs(job)
     spare = ((0, 0), (0, OBJECT_SLOTS - OBJECTS))
-    batch = Batch(
-        images=images,
-        sizes=np.full((job.batch, 2), job.side, np.int32),
-        boxes=np.pad(boxes, (*spare, (0, 0))),
-        labels=np.pad(labels, spare),
-        valid=np.pad(np.ones_like(labels, bool), spare),
+    batch = devices.shard(
+        Batch(
+            images=images,
+            sizes=np.tile(np.array([job.height, job.width], np.int32), (job.batch, 1)),
+            boxes=np.pad(boxes, (*spare, (0, 0))),
+            labels=np.pad(labels, spare),
+            valid=np.pad(np.ones_like(labels, bool), spare),
+        )
     )
-    batch, started = devices.shard(batch), time.perf_counter()
-    release_memory()
-    if job.task == "train":
+
+    def train() -> Callable[[], object]:
         packing, seed, count = Packing(detector), np.uint32(0), itertools.count()
         state = devices.replicate(initial_state(packing.pack(variables), config.train))
+        variables.clear()
         step = jit_train_step(detector, packing, config.train, devices)
         step = step.lower(state, batch, seed, np.int32(0)).compile()
 
@@ -58,13 +71,62 @@ def main() -> None:
             nonlocal state
             state, metrics = step(state, batch, seed, np.int32(next(count)))
             assert metrics.applied
-    else:
+
+        return run
+
+    def predict() -> Callable[[], object]:
         arguments = (devices.replicate(variables), batch.images, batch.sizes)
         detect = jit_detect(detector, devices).lower(*arguments).compile()
+        return lambda: jax.device_get(detect(*arguments))
 
-        def run() -> None:
-            jax.device_get(detect(*arguments))
+    return train if job.task == "train" else predict
 
+
+def _part(job: Job, devices: Devices) -> Compile:
+    is_block, random = job.model == "mgconv", np.random.default_rng(0)
+    module: nn.Module = MGConv()
+    if not is_block:
+        blocks, groups, width = LAYOUTS[job.model]
+        module = ResNet(
+            blocks=blocks, groups=groups, group_width=width, freeze_bn=True, frozen_stages=2
+        )
+    shape = (job.batch, job.height, job.width, job.classes if is_block else 3)
+    x = random.standard_normal(shape, np.float32)
+    variables = jax.jit(module.init)(jax.random.key(0), x)
+    outputs = jax.eval_shape(module.apply, variables, x)
+    cotangents = jax.tree.map(lambda y: random.standard_normal(y.shape, np.float32), outputs)
+
+    def gradients(variables: Tree, x: Any, cotangents: Tree) -> Tree:
+        def forward(params: Tree, x: Any) -> Tree:
+            return module.apply({**variables, "params": params}, x)
+
+        y, backward = jax.vjp(forward, variables["params"], x)
+        dparams, dx = backward(cotangents)
+        if isinstance(module, ResNet):
+            return y, [g for path, g in flatten_dict(dparams).items() if not module.is_frozen(path)]
+        return y, dparams, dx
+
+    def compile_it() -> Callable[[], object]:
+        function = gradients if job.task == "train" else lambda v, x, _: module.apply(v, x)
+        arguments = devices.replicate((variables, x, cotangents))
+        jitted = jax.jit(function, compiler_options=devices.compiler_options)
+        compiled = jitted.lower(*arguments).compile()
+        return lambda: jax.block_until_ready(compiled(*arguments))
+
+    return compile_it
+
+
+def main() -> None:
+    job, weights, variant = read_arguments()
+    jax.config.update("jax_enable_compilation_cache", False)  # so that the compile time is cold
+    devices = Devices("float32")
+    if job.peer in ("effdet", "torchvision"):
+        compile_it = _detector(job, *_peers_model(job, weights, variant), devices)
+    else:
+        compile_it = _part(job, devices)
+    release_memory()
+    started = time.perf_counter()
+    run = compile_it()
     compile_seconds = time.perf_counter() - started
     with devices.reusing_memory():
         serve(run, compile_seconds=compile_seconds)

@@ -1,7 +1,8 @@
-"""Object detection in JAX: MRFPN and EfficientDet."""
+"""Object detection in JAX: MRFPN, MGFPN and the detectors that they are built on."""
 
 from mrfpn_jax.api import evaluate, inspect, score, summary, train
 from mrfpn_jax.config.loading import get_config
+from mrfpn_jax.config.own_neck import use_neck
 from mrfpn_jax.errors import DivergedError, UserError
 
 __version__ = "0.1.0"
@@ -14,4 +15,5 @@ __all__ = [
     "score",
     "summary",
     "train",
+    "use_neck",
 ]

@@ -30,14 +30,16 @@ def evaluate(
     overrides: Mapping[str, Any] | None = None,
     checkpoint: str | int = "last",
     output: PathLike | None = None,
+    config: ConfigDict | None = None,
 ) -> dict[str, Any]:
     """Scores a run's "last" or "best" checkpoint, or that of a step.
 
-    `overrides` picks other data or settings, as in `{"data.eval_split": "val"}`.
+    `overrides` picks other data or settings, as in `{"data.eval_split": "val"}`. A run with a
+    neck of your own needs its `config` again, for that module alone.
     """
     from mrfpn_jax.commands import evaluate as command
 
-    return command.evaluate(workdir, overrides or {}, str(checkpoint), output)
+    return command.evaluate(workdir, overrides or {}, str(checkpoint), output, config)
 
 
 def inspect(source: PathLike, output: PathLike, config: ConfigDict | None = None) -> dict[str, Any]:

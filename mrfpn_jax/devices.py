@@ -40,12 +40,13 @@ class Devices:
     def __str__(self) -> str:
         return f"{self.count} x {self.kind}, {self.dtype.name}"
 
-    def require_even_shares(self, batch_size: int) -> None:
-        if batch_size % self.count:
-            lower = batch_size // self.count * self.count
-            fits = " or ".join(str(size) for size in (lower, lower + self.count) if size)
+    def require_even_shares(self, batch_size: int, parts: int = 1) -> None:
+        if batch_size % (shares := self.count * parts):
+            lower = batch_size // shares * shares
+            fits = " or ".join(str(size) for size in (lower, lower + shares) if size)
+            each = f", in train.accumulate={parts} parts each" if parts > 1 else ""
             raise UserError(
-                f"train.batch_size={batch_size} does not divide among {self.count} devices. "
+                f"train.batch_size={batch_size} does not divide among {self.count} devices{each}. "
                 f"Set it to {fits}."
             )
 

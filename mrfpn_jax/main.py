@@ -121,8 +121,9 @@ def _run(args: argparse.Namespace, overrides: dict[str, str]) -> tuple[dict[str,
             raise UserError("Run it as: score TRUTH DETECTIONS.json")
         report = mrfpn_jax.score(args.source, args.detections, _config(args, overrides))
     elif args.command == "eval":
+        given = mrfpn_jax.get_config(args.config) if args.config else None
         report = mrfpn_jax.evaluate(
-            _workdir(args), overrides, args.checkpoint or "last", args.output
+            _workdir(args), overrides, args.checkpoint or "last", args.output, given
         )
     else:
         report = mrfpn_jax.train(_config(args, overrides), _workdir(args))

@@ -1,6 +1,7 @@
 """A run's folder, and what makes two runs the same."""
 
 import json
+import math
 import os
 from dataclasses import dataclass
 from importlib import metadata
@@ -16,6 +17,7 @@ from mrfpn_jax.errors import UserError
 from mrfpn_jax.files import AUDIT_FILE, require_writable, write_json
 
 FORMAT_VERSION = 1
+_ROUNDING = 2e-4
 # These do not change what a run computes, beyond rounding, so they may change on resume.
 # The data's location is among them, because its labels are compared instead.
 FREE_KEYS = frozenset(
@@ -26,6 +28,8 @@ FREE_KEYS = frozenset(
         "data.threads",
         "data.max_objects",
         "data.voc_recipe",  # acts through the splits
+        "model.neck.module",  # what it computes is compared instead
+        "train.sgd_rate_at_16",  # acts through train.learning_rate
         "train.epochs",  # acts through train.steps
         "train.precision",
         "train.log_every",
@@ -58,18 +62,31 @@ class Run:
     classes: tuple[str, ...]
     class_ids: tuple[int | str | None, ...]
     fingerprints: dict[str, str]  # of the "train" and "eval" labels
+    neck_probe: tuple[float, ...] = ()  # what a user's own neck computes
 
     def differences(self, other: "Run") -> list[str]:
         mine, theirs = flatten(self.config), flatten(other.config)
-        return [
-            f"{key}: {mine.get(key)} there, {theirs.get(key)} now"
-            for key in sorted((mine.keys() | theirs.keys()) - FREE_KEYS)
-            if mine.get(key) != theirs.get(key)
-        ] + [
-            f"data.source: the {use} images or their labels differ"
-            for use, fingerprint in self.fingerprints.items()
-            if fingerprint != other.fingerprints[use]
-        ]
+        return (
+            [
+                f"{key}: {mine.get(key)} there, {theirs.get(key)} now"
+                for key in sorted((mine.keys() | theirs.keys()) - FREE_KEYS)
+                if mine.get(key) != theirs.get(key)
+            ]
+            + [
+                f"data.source: the {use} images or their labels differ"
+                for use, fingerprint in self.fingerprints.items()
+                if fingerprint != other.fingerprints[use]
+            ]
+            + self.neck_differences(other.neck_probe)
+        )
+
+    def neck_differences(self, probe: tuple[float, ...]) -> list[str]:
+        weights = slice(1)
+        if probe[weights] == self.neck_probe[weights] and len(probe) == len(self.neck_probe):
+            pairs = zip(probe, self.neck_probe, strict=True)
+            if all(math.isclose(a, b, rel_tol=_ROUNDING, abs_tol=_ROUNDING) for a, b in pairs):
+                return []
+        return [f"model.neck: {self.config.model.neck.name} computed something else there"]
 
     def requested_config(self) -> ConfigDict:
         """The config as it was given, with derived values unset again."""
@@ -107,6 +124,7 @@ class Workdir:
             classes=tuple(stored["classes"]),
             class_ids=tuple(stored["class_ids"]),
             fingerprints=stored["fingerprints"],
+            neck_probe=tuple(stored["neck_probe"]),
         )
 
     def read_if_started(self) -> Run | None:
@@ -126,10 +144,12 @@ class Workdir:
         if (stored_run := self.read_if_started()) and stored_run.differences(run):
             raise UserError(f"Another run has just started in {self.path}. Pick another --workdir.")
         versions = {name: metadata.version(name) for name in _LIBRARIES}
+        config = run.config.to_dict()
+        config["model"]["neck"]["module"] = None  # a user's code is never stored
         stored = {
             "format_version": FORMAT_VERSION,
             **vars(run),
-            "config": run.config.to_dict(),
+            "config": config,
             "versions": {"mrfpn_jax": mrfpn_jax.__version__, **versions},
         }
         write_json(self.config_file, stored)

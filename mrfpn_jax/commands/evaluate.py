@@ -34,10 +34,13 @@ def evaluate(
     overrides: Mapping[str, Any],
     checkpoint: str,
     output: str | os.PathLike[str] | None,
+    trained_with: ConfigDict | None,
 ) -> dict[str, Any]:
     workdir = Workdir(path)
     run = workdir.read()
     config = copy.deepcopy(run.config)
+    if trained_with:
+        config.model.neck.module = trained_with.model.neck.module
     override(config, overrides)
     if "data.source" in overrides and "data.images" not in overrides:
         config.data.images = None  # they are those of the run's own data
@@ -62,6 +65,7 @@ def evaluate(
     tell(_findings(split, seen, len(run.classes), config.eval.max_detections))
 
     # JAX and its libraries take seconds to import, so mistakes in the data are answered first.
+    from mrfpn_jax.commands.neck_probe import probe_neck
     from mrfpn_jax.devices import Devices
     from mrfpn_jax.evaluation.evaluator import Evaluator
     from mrfpn_jax.models.build import build_detector
@@ -72,11 +76,13 @@ def evaluate(
     step, weights = int(saved.name), "ema" if config.train.ema_decay else "model"
     devices = Devices(config.train.precision)
     say(f"Devices: {devices}")
+    if changes := run.neck_differences(probe_neck(config)):
+        raise UserError(f"{workdir.path} was trained with another neck:\n  {changes[0]}")
     detector = build_detector(config, devices.dtype)
     variables = restore(saved, weights, variable_shapes(detector))
     evaluator = Evaluator(detector, len(run.classes), split, config, devices)
-    results = evaluator.detect(variables)
-    report = evaluator.score(results, step, weights, len(seen))
+    results, readable = evaluator.detect(variables)
+    report = evaluator.score(results, readable, step, weights, len(seen))
     folder = Path(output) if output else _default_folder(workdir, run, config, split, step)
     evaluator.write(results, report, folder)
     say(f"Results are in {folder}")

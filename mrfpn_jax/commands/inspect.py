@@ -138,7 +138,7 @@ def _report(
         "train_images": len(run.train) if run else None,
         "eval_split": run.eval.name if run else None,
         "eval_images": len(run.eval) if run else None,
-        "image_size": list(config.data.image_size),
+        "image_size": size if isinstance(size := config.data.image_size, str) else list(size),
         "splits": {name: _totals(split) for name, split in splits.items()},
         "classes": {
             own: {name: counts[name][label] for name in splits} for label, own in enumerate(classes)

@@ -74,7 +74,9 @@ def partition_findings(splits: Partition, config: ConfigDict) -> list[Finding]:
 
 def resolve_run(config: ConfigDict, data: RunData, workdir: Workdir, stored: Run | None) -> Run:
     """The run that `config` asks for. Refuses if `workdir` holds another."""
-    from mrfpn_jax.weights import timm  # imports JAX
+    # These import JAX.
+    from mrfpn_jax.commands.neck_probe import probe_neck
+    from mrfpn_jax.weights import timm
 
     config, train = copy.deepcopy(config), data.train
     unset = tuple(key for key, value in flatten(config).items() if value is None)
@@ -112,11 +114,15 @@ def resolve_run(config: ConfigDict, data: RunData, workdir: Workdir, stored: Run
     fullest = max(most_objects, data.eval.objects.most_in_an_image())
     fill_unset(config, {"eval.max_detections": detections_for(fullest)})
     if stored:
-        fill_unset(config, {key: stored.config[key] for key in timm.CONVENTIONS})
+        fill_unset(
+            config,
+            {key: stored.config[key] for key in timm.default_conventions(config.model.backbone)},
+        )
     else:
         fill_unset(config, timm.conventions(config.model))
 
-    run = Run(config, unset, train.classes, tuple(train.class_ids or ()), data.fingerprints)
+    class_ids = tuple(train.class_ids or ())
+    run = Run(config, unset, train.classes, class_ids, data.fingerprints, probe_neck(config))
     if stored and (differences := stored.differences(run)):
         raise UserError(
             f"{workdir.path} holds a different run:\n  " + "\n  ".join(differences) + "\n"

@@ -11,16 +11,18 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
+from mrfpn_jax.commands.neck_probe import probe_neck
 from mrfpn_jax.config.derived import LONG_RUN_MODEL
 from mrfpn_jax.config.keys import fill_unset
+from mrfpn_jax.data.canvases import canvases
 from mrfpn_jax.data.catalog import Catalog
 from mrfpn_jax.data.sources import tfds
 from mrfpn_jax.data.sources.formats import absolute_names
 from mrfpn_jax.devices import Devices
 from mrfpn_jax.models.build import build_detector
-from mrfpn_jax.models.detectors.efficientdet import EfficientDet
+from mrfpn_jax.models.detectors.one_stage import OneStage
 from mrfpn_jax.models.variables import initial_variables, variable_shapes
-from mrfpn_jax.weights.timm import CONVENTIONS
+from mrfpn_jax.weights.timm import default_conventions
 
 _TIMED_RUNS = 20
 
@@ -29,27 +31,30 @@ def summary(config: ConfigDict, timed: bool) -> dict[str, Any]:
     if config.model.num_classes is None:
         config.model.num_classes = _class_count(config.data)
     # None of these changes a count or a time, so no download is needed.
-    fill_unset(config, CONVENTIONS | LONG_RUN_MODEL)
+    fill_unset(config, default_conventions(config.model.backbone) | LONG_RUN_MODEL)
     devices = Devices(config.train.precision)
+    probe_neck(config)
     detector = build_detector(config, devices.dtype)
+    size = max((canvas.shape for canvas in canvases(config.data.image_size)), key=math.prod)
     shapes = variable_shapes(detector)
-    image = jax.ShapeDtypeStruct((1, *config.data.image_size, 3), devices.dtype)
+    image = jax.ShapeDtypeStruct((1, *size, 3), devices.dtype)
     flops = _multiply_adds(jax.make_jaxpr(detector.apply)(shapes, image).jaxpr)
     parts = {
         part: {
             "parameters": sum(leaf.size for leaf in jax.tree.leaves(shapes["params"][part])),
-            "flops": count,
+            "flops": flops[part],
         }
-        for part, count in flops.items()
+        for part in dict.fromkeys([*flops, *shapes["params"]])
+        if part in shapes["params"]
     }
     report = {
         "parameters": sum(leaf.size for leaf in jax.tree.leaves(shapes["params"])),
         "flops": flops.total(),
-        "image_size": list(config.data.image_size),
+        "image_size": list(size),
         "num_classes": config.model.num_classes,
         "parts": parts,
     }
-    return report | _timings(detector, config, devices) if timed else report
+    return report | _timings(detector, size, devices) if timed else report
 
 
 def _class_count(data: ConfigDict) -> int:
@@ -64,7 +69,9 @@ def _multiply_adds(jaxpr: Any, part: str | None = None) -> Counter[str]:
     counts: Counter[str] = Counter()
     for equation in jaxpr.eqns:
         scopes = str(equation.source_info.name_stack).split("/")
-        owner, parameters = part or scopes[min(1, len(scopes) - 1)], equation.params
+        # A submodule's scope has its name; the detector's own have its class's.
+        owner = part or next((scope for scope in scopes if scope[:1].islower()), "")
+        parameters = equation.params
         if equation.primitive.name == "dot_general":
             left = equation.invars[0].aval.shape
             depth = math.prod(left[axis] for axis in parameters["dimension_numbers"][0][0])
@@ -84,7 +91,7 @@ def _multiply_adds(jaxpr: Any, part: str | None = None) -> Counter[str]:
     return counts
 
 
-def _timings(detector: EfficientDet, config: ConfigDict, devices: Devices) -> dict[str, Any]:
+def _timings(detector: OneStage, size: tuple[int, int], devices: Devices) -> dict[str, Any]:
     """One image on one device, with random weights: NMS does the same work whatever it is given."""
 
     def seconds(function: Callable[..., Any], *arguments: Any) -> float:
@@ -97,11 +104,11 @@ def _timings(detector: EfficientDet, config: ConfigDict, devices: Devices) -> di
                 times.append(time.perf_counter() - started)
         return statistics.median(times[1:])
 
-    variables = initial_variables(detector, config.seed)
+    variables = initial_variables(detector, seed=0)
     backbone, neck = (
-        {key: tree[part] for key, tree in variables.items()} for part in ("backbone", "neck")
+        {key: tree[part] for key, tree in variables.items() if part in tree}
+        for part in ("backbone", "neck")
     )
-    size = config.data.image_size
     image = np.random.default_rng(0).integers(0, 256, (1, *size, 3), np.uint8)
     pyramid = jax.jit(detector.backbone.apply)(backbone, (image / 255).astype(devices.dtype))
     whole = seconds(
@@ -110,5 +117,5 @@ def _timings(detector: EfficientDet, config: ConfigDict, devices: Devices) -> di
     return {
         "device": f"{devices.kind}, {devices.dtype.name}",
         "fps": 1 / whole,
-        "neck_seconds": seconds(detector.neck.apply, neck, pyramid),
+        "neck_seconds": seconds(lambda *x: detector.neck.apply(*x, False), neck, pyramid),
     }

@@ -22,6 +22,6 @@ def train(config: ConfigDict, path: str | os.PathLike[str]) -> dict[str, Any]:
     from mrfpn_jax.training.trainer import Trainer
 
     devices = Devices(config.train.precision)
-    devices.require_even_shares(config.train.batch_size)
+    devices.require_even_shares(config.train.batch_size, config.train.accumulate)
     run = resolve_run(config, data, workdir, stored)
     return Trainer(run, data.train, data.eval, data.findings, workdir, devices).train()

@@ -1,7 +1,13 @@
 """Every config key and its default. docs/configuration.md explains them."""
 
+import re
+from functools import partial
+
 from ml_collections import ConfigDict, FieldReference
 from ml_collections.config_dict import placeholder
+
+from mrfpn_jax.config.follows import Follows, from_table
+from mrfpn_jax.config.parts import HEADS, NECKS, is_resnet
 
 # Backbone, image size, neck width, neck cells and head depth of D0 to D7.
 _COMPOUND_SCALING = (
@@ -20,10 +26,25 @@ def _any_type(default: object) -> FieldReference:
     return FieldReference(default, field_type=object)
 
 
+def _is_frozen(backbone: str, pretrained: object) -> bool:
+    return is_resnet(backbone) and bool(pretrained)
+
+
+def _frozen_stages(backbone: str, pretrained: object) -> int:
+    return 2 if _is_frozen(backbone, pretrained) else 0
+
+
+def _stochastic_depth(backbone: str) -> float:
+    return 0.2 if re.fullmatch("efficientnet_b[1-9]", str(backbone)) else 0.0
+
+
 def efficientdet(size: int) -> ConfigDict:
     """EfficientDet-D`size` on COCO, on the MRFPN paper's schedule. Placeholders are derived."""
-    backbone, image_size, width, cells, head_depth = _COMPOUND_SCALING[size]
-    config = {
+    scale, image_size, width, cells, head_depth = _COMPOUND_SCALING[size]
+    backbone, pretrained = FieldReference(f"efficientnet_b{scale}"), _any_type(True)
+    neck, head = FieldReference("bifpn"), FieldReference("efficientdet")
+    of_neck, of_head = partial(from_table, NECKS, neck), partial(from_table, HEADS, head)
+    keys = {
         "seed": 0,
         "data": {
             "source": _any_type("tfds:coco/2017"),
@@ -40,40 +61,60 @@ def efficientdet(size: int) -> ConfigDict:
             "threads": placeholder(int),
         },
         "model": {
-            "backbone": f"efficientnet_b{backbone}",
-            "pretrained": _any_type(True),
+            "backbone": backbone,
+            "pretrained": pretrained,
             "num_classes": placeholder(int),
             "padding": placeholder(str),
             "pixel_mean": placeholder(tuple),
             "pixel_std": placeholder(tuple),
+            "bn_epsilon": placeholder(float),
             "bn_momentum": placeholder(float),
-            "stochastic_depth": 0.2 if size else 0.0,
+            "freeze_bn": Follows(bool, _is_frozen, backbone, pretrained),
+            "frozen_stages": Follows(int, _frozen_stages, backbone, pretrained),
+            "stochastic_depth": Follows(float, _stochastic_depth, backbone),
             "neck": {
+                "name": neck,
                 "width": width,
                 "cells": cells,
-                "skip": "same",
+                "skip": of_neck("skip", str),
                 "fusion": "sum" if size >= 6 else "weighted",
-                "cam": False,
+                "cam": of_neck("cam", bool),
                 "pooling": "avg+max",
                 "residual_from": "backbone",
+                "mgconv": of_neck("mgconv", bool),
+                "mgconv_groups": (1, 4, 8, 16),
+                "attention": of_neck("attention", str),
+                "attention_groups": _any_type(64),
+                "extra_from": of_head("extra_from", str),
+                "module": placeholder(object),
+                "options": {},
             },
             "head": {
+                "name": head,
                 "depth": head_depth,
-                "output_init": placeholder(str),
-                "anchor_scale": 5.0 if size == 7 else 4.0,
-                "anchor_octaves": 3,
-                "anchor_shapes": ((1.0, 1.0), (2**0.5, 2**-0.5), (2**-0.5, 2**0.5)),
+                "output_init": of_head("output_init", str),
+                "group_norm": of_head("group_norm", bool),
+                "anchor_scale": of_head("anchor_scale", float),
+                "anchor_octaves": of_head("anchor_octaves", int),
+                "anchor_shapes": of_head("anchor_shapes", tuple),
+                "centre_radius": of_head("centre_radius", float),
+                "distances": of_head("distances", str),
                 "focal_alpha": 0.25,
-                "focal_gamma": 1.5,
-                "box_weight": 50.0,
+                "focal_gamma": of_head("focal_gamma", float),
+                "box_loss": of_head("box_loss", str),
+                "box_weight": of_head("box_weight", float),
+                "like_torchvision": False,
             },
         },
         "train": {
             "batch_size": 16,
-            "epochs": 100.0,
+            "accumulate": 1,
+            "epochs": FieldReference(100.0),
             "steps": placeholder(int),
             "optimizer": "sgd",
             "learning_rate": placeholder(float),
+            "sgd_rate_at_16": 0.02,
+            "schedule": "cosine",
             "warmup_steps": placeholder(int),
             "momentum": 0.9,
             "weight_decay": 4e-5,
@@ -87,23 +128,61 @@ def efficientdet(size: int) -> ConfigDict:
         "eval": {
             "every": placeholder(int),
             "batch_size": placeholder(int),
-            "nms": "soft",
-            "nms_iou": 0.5,
-            "min_score": 0.001,
+            "nms": of_head("nms", str),
+            "nms_iou": of_head("nms_iou", float),
+            "min_score": of_head("min_score", float),
             "max_detections": placeholder(int),
             "scorer": "hotcoco",
             "voc_metric": placeholder(str),
         },
     }
-    return ConfigDict(config).lock()
+    config = ConfigDict(keys).lock()
+    if size == 7:
+        config.model.head.anchor_scale = 5.0
+    return config
 
 
 def mrfpn(size: int) -> ConfigDict:
     """MRFPN-D`size` on COCO: EfficientDet with the modified BiFPN and CAM."""
     config = efficientdet(size)
-    config.model.neck.skip = "coarser"
-    config.model.neck.cam = True
+    config.model.neck.name = "mrfpn"
     return config
+
+
+def one_stage(head: str, backbone: str, neck: str) -> ConfigDict:
+    """A detector on COCO at 800/1333, on the usual schedule: 90,000 steps of 16 images."""
+    config = efficientdet(0)
+    config.data.image_size = "800/1333"
+    config.model.backbone = backbone
+    config.model.neck.update(name=neck, width=256)
+    config.model.head.update(name=head, depth=4)
+    config.train.update(
+        schedule="steps", sgd_rate_at_16=0.01, weight_decay=1e-4, clip_norm=35.0, ema_decay=0.0
+    )
+    return _for_steps(config, 90_000)
+
+
+def mgfpn_paper(head: str, backbone: str, neck: str) -> ConfigDict:
+    """A one-stage row of the MGFPN paper's Table 1, with its schedule."""
+    config = one_stage(head, backbone, neck)
+    if backbone == "resnet50":
+        config.train.update(batch_size=8, sgd_rate_at_16=0.02)
+    elif is_resnet(backbone):
+        config.data.scale_range = (0.8, 1.0)
+        _for_steps(config, 180_000)
+    return config
+
+
+def _for_steps(config: ConfigDict, steps: int) -> ConfigDict:
+    """Sets the length in steps, in a way that yields to a user's `train.epochs`."""
+    config.train.epochs = None
+    epochs = config.train.get_ref("epochs")
+    config.train.steps = Follows(int, partial(_unless_set, steps), epochs)
+    return config
+
+
+def _unless_set(steps: int, epochs: float | None) -> int | None:
+    return steps if epochs is None else None
 
 
 def on_voc(config: ConfigDict, recipe: str = "07++12") -> ConfigDict:

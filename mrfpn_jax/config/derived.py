@@ -9,6 +9,7 @@ import math
 from ml_collections import ConfigDict
 
 from mrfpn_jax.config.keys import fill_unset
+from mrfpn_jax.config.parts import CENTRED_HEADS
 
 SHORT_RUN_STEPS = 10_000
 COCO_DETECTIONS = 100
@@ -22,8 +23,8 @@ _FINEST_STRIDE = 8
 
 
 def derive_length(config: ConfigDict, images: int) -> None:
-    steps = math.ceil(config.train.epochs * images / config.train.batch_size)
-    fill_unset(config, {"train.steps": steps})
+    if config.train.steps is None:
+        config.train.steps = math.ceil(config.train.epochs * images / config.train.batch_size)
 
 
 def derive_schedule(config: ConfigDict, images: int) -> None:
@@ -31,17 +32,25 @@ def derive_schedule(config: ConfigDict, images: int) -> None:
     batch = config.train.batch_size
     steps, epoch = config.train.steps, images / batch
     jitter = min(_ramp(steps / epoch, 25, 100), _ramp(steps, 2_000, 20_000))
-    sgd_rate, adamw_rate = 0.08 * batch / 64, 1e-3 * math.sqrt(batch / 8)
+    scale_range = (round(0.8 - 0.7 * jitter, 3), round(1.3 + 0.7 * jitter, 3))
+    sgd_rate = config.train.sgd_rate_at_16 * batch / 16
+    adamw_rate = adamw_rate_at_8(config) * math.sqrt(batch / 8)
+    warmup = max(round(epoch), 500) if config.train.schedule == "cosine" else 500
     derived = {
         "train.learning_rate": sgd_rate if config.train.optimizer == "sgd" else adamw_rate,
-        "train.warmup_steps": min(max(round(epoch), 500), steps // 10),
+        "train.warmup_steps": min(warmup, steps // 10),
         "train.ema_decay": min(max(1 - 20 / steps, 0.0), 0.9998),
         "model.bn_momentum": min(max(1 - 30 / steps, 0.9), 0.99),
         "model.head.output_init": "small" if steps < SHORT_RUN_STEPS else "fan_in",
-        "data.scale_range": (round(0.8 - 0.7 * jitter, 3), round(1.3 + 0.7 * jitter, 3)),
+        "data.scale_range": (1.0, 1.0) if isinstance(config.data.image_size, str) else scale_range,
         "eval.every": max(1000, math.ceil(steps / 10)),
     }
     fill_unset(config, derived)
+
+
+def adamw_rate_at_8(config: ConfigDict) -> float:
+    """With frozen BN, nothing rescales the backbone's outputs as its weights move."""
+    return 2e-4 if config.model.freeze_bn else 1e-3
 
 
 def detections_for(objects: int) -> int:
@@ -52,7 +61,9 @@ def detections_for(objects: int) -> int:
 
 
 def smallest_object_side(config: ConfigDict) -> float:
-    """In canvas pixels. A square under this has an IoU below 0.5 with every anchor."""
+    """In canvas pixels. A smaller square may hold no cell's centre, or match no anchor well."""
+    if config.model.head.name in CENTRED_HEADS:
+        return _FINEST_STRIDE
     return config.model.head.anchor_scale * _FINEST_STRIDE / math.sqrt(2)
 
 

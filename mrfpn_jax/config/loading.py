@@ -28,6 +28,8 @@ def get_config(name_or_file: str | os.PathLike[str]) -> ConfigDict:
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(path)]
+        if isinstance(error, UserError):
+            raise UserError(f"{path}{''.join(lines[-1:])}: {error}") from None
         if isinstance(error, KeyError) and not lines:
             raise UserError(f"{path} must define get_config().") from None
         raise UserError(f"{path}{''.join(lines[-1:])}: {type(error).__name__}: {error}") from error

@@ -9,18 +9,26 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from mrfpn_jax.config.defaults import efficientdet
+from mrfpn_jax.config.image_size import checked_image_size
 from mrfpn_jax.config.keys import PATH_KEYS, as_tuples, assign, flatten
+from mrfpn_jax.config.own_neck import is_storable
+from mrfpn_jax.config.parts import BACKBONES, CENTRED_HEADS, FCOS_HEADS, HEADS, NECKS, is_resnet
 from mrfpn_jax.errors import UserError, some_of
 
-SIDE_STEP, _TOP_STRIDE, MAX_SIDE = 32, 128, 8192
 _CHOICES = {
     "data.voc_recipe": ("07+12", "07++12"),
-    "model.backbone": tuple(f"efficientnet_b{size}" for size in range(7)),
+    "model.backbone": tuple(BACKBONES),
     "model.padding": ("same", "symmetric"),
     "model.neck.skip": ("same", "coarser", "finer"),
     "model.neck.fusion": ("weighted", "sum"),
     "model.neck.pooling": ("none", "max", "avg", "avg+max"),
     "model.neck.residual_from": ("backbone", "neck"),
+    "model.neck.attention": ("none", "add", "gate"),
+    "model.neck.extra_from": ("backbone", "neck"),
+    "model.head.name": tuple(HEADS),
+    "model.head.distances": ("exp", "relu"),
+    "model.head.box_loss": ("huber", "l1", "iou", "giou"),
+    "train.schedule": ("cosine", "steps"),
     "model.head.output_init": ("fan_in", "small"),
     "train.optimizer": ("sgd", "adamw"),
     "train.precision": ("auto", "float32", "bfloat16"),
@@ -32,6 +40,10 @@ _CHOICES = {
 
 def _positive(value: Any) -> bool:
     return isinstance(value, int | float) and 0 < value < math.inf
+
+
+def _count(value: Any) -> bool:
+    return isinstance(value, int) and value > 0
 
 
 def _numbers(value: Any, count: int, test: Callable[[Any], bool] = _positive) -> bool:
@@ -50,13 +62,14 @@ _RULES: tuple[tuple[str, Callable[[Any], bool], str], ...] = (
         "data.max_objects data.threads model.num_classes model.neck.width model.head.anchor_scale "
         "model.head.anchor_octaves train.batch_size train.epochs train.steps train.learning_rate "
         "train.log_every train.checkpoint_every train.keep_checkpoints eval.batch_size "
-        "eval.max_detections",
+        "eval.max_detections train.accumulate train.sgd_rate_at_16",
     ),
     (
         "0 or more",
         lambda value: 0 <= value < math.inf,
         "model.neck.cells model.head.depth model.head.focal_gamma model.head.box_weight "
-        "train.warmup_steps train.weight_decay train.clip_norm eval.every",
+        "train.warmup_steps train.weight_decay train.clip_norm eval.every model.bn_epsilon "
+        "model.head.centre_radius",
     ),
     (
         "at least 0 and below 1",
@@ -65,6 +78,18 @@ _RULES: tuple[tuple[str, Callable[[Any], bool], str], ...] = (
         "train.ema_decay eval.nms_iou eval.min_score",
     ),
     ("a share above 0 and below 1, like 0.2", lambda value: 0 < value < 1, "data.holdout"),
+    ("from 0 to 5", lambda value: 0 <= value <= 5, "model.frozen_stages"),
+    (
+        "four whole numbers, like 1,4,8,16",
+        lambda value: _numbers(value, 4, _count),
+        "model.neck.mgconv_groups",
+    ),
+    (
+        "a whole number above 0, or unfixed",
+        lambda value: value == "unfixed" or _count(value),
+        "model.neck.attention_groups",
+    ),
+    ("set by mrfpn_jax.use_neck", lambda value: isinstance(value, type), "model.neck.module"),
     ("a folder", lambda value: isinstance(value, str | tuple), "data.images"),
     ("from 0 to 2**32 - 1", lambda value: 0 <= value < 2**32, "seed"),
     (
@@ -93,7 +118,7 @@ _RULES: tuple[tuple[str, Callable[[Any], bool], str], ...] = (
 
 
 def validated(config: ConfigDict) -> ConfigDict:
-    """A checked copy, with paths as text and `data.image_size` as (height, width)."""
+    """A checked copy, with paths as text and `data.image_size` in its plain form."""
     config = copy.deepcopy(config)
     defaults = flatten(efficientdet(0))
     if missing := sorted(defaults.keys() - flatten(config).keys()):
@@ -105,7 +130,11 @@ def validated(config: ConfigDict) -> ConfigDict:
         assign(config, key, _paths_as_text(as_tuples(config[key])))
     values = flatten(config)
     for key, default in defaults.items():
-        if values[key] is None and default is not None:
+        if (
+            values[key] is None
+            and default is not None
+            and not (key == "train.epochs" and values["train.steps"])
+        ):
             raise UserError(f"{key} needs a value, such as {default}.")
         if isinstance(values[key], bool) and not isinstance(default, bool):
             raise UserError(f"{key} cannot be {values[key]}: it is not a switch.")
@@ -116,29 +145,76 @@ def validated(config: ConfigDict) -> ConfigDict:
         for key in keys.split():
             if values[key] is not None and not test(values[key]):
                 raise UserError(f"{key} must be {expected}, not {values[key]!r}.")
-    config.data.image_size = _image_size(values["data.image_size"])
+    config.data.image_size = checked_image_size(values["data.image_size"])
+    _check_neck(config.model.neck)
+    _check_combinations(config)
     return config
+
+
+def _check_neck(neck: ConfigDict) -> None:
+    if neck.name not in NECKS and getattr(neck.module, "__name__", None) != neck.name:
+        raise UserError(
+            f"model.neck.name cannot be {neck.name!r}. Choose from: {', '.join(NECKS)}. "
+            "For a neck of your own, give the config file that calls use_neck: --config=FILE"
+        )
+    for key, value in flatten(neck.options, "model.neck.options.").items():
+        if not is_storable(value):
+            raise UserError(f"{key} must be a number, text, a switch or a tuple, not {value!r}.")
+
+
+def _check_combinations(config: ConfigDict) -> None:
+    model, neck, head, train = config.model, config.model.neck, config.model.head, config.train
+    is_fpn, is_bifpn = neck.name in ("fpn", "mgfpn"), neck.name in ("bifpn", "mrfpn")
+    one_anchor = head.anchor_octaves * len(head.anchor_shapes) == 1
+    cell_anchor = one_anchor and (head.anchor_scale, *head.anchor_shapes[0]) == (1, 1, 1)
+    faults = (
+        (
+            train.batch_size % train.accumulate,
+            f"train.accumulate={train.accumulate} must divide train.batch_size={train.batch_size}.",
+        ),
+        (
+            is_fpn and (neck.cam or neck.skip != "same"),
+            f"model.neck.cam and model.neck.skip are for bifpn and mrfpn, not {neck.name}.",
+        ),
+        (
+            is_bifpn and (neck.mgconv or neck.attention != "none"),
+            f"model.neck.mgconv and model.neck.attention are for fpn and mgfpn, not {neck.name}.",
+        ),
+        (
+            is_fpn and neck.mgconv and neck.width < 4,
+            "MGConv needs a model.neck.width of 4 or more.",
+        ),
+        (
+            head.name in FCOS_HEADS and not cell_anchor,
+            "FCOS has no anchors: leave the model.head.anchor_* keys unset.",
+        ),
+        (
+            head.name in CENTRED_HEADS and not one_anchor,
+            "ATSS has one anchor at each cell, which model.head.anchor_scale sizes.",
+        ),
+        (
+            head.name in CENTRED_HEADS and head.box_loss not in ("iou", "giou"),
+            f"Under {head.name}, model.head.box_loss must be iou or giou.",
+        ),
+        (
+            head.name not in FCOS_HEADS and head.centre_radius,
+            f"model.head.centre_radius is for FCOS, not {head.name}.",
+        ),
+        (
+            head.like_torchvision and head.name not in (*FCOS_HEADS, "retinanet"),
+            f"model.head.like_torchvision is for FCOS and RetinaNet, not {head.name}.",
+        ),
+        (
+            is_resnet(model.backbone) and (model.stochastic_depth or model.padding == "same"),
+            f"{model.backbone} has no model.stochastic_depth, and its model.padding is symmetric.",
+        ),
+    )
+    for is_wrong, message in faults:
+        if is_wrong:
+            raise UserError(message)
 
 
 def _paths_as_text(value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(map(_paths_as_text, value))
     return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def _image_size(given: Any) -> tuple[int, int]:
-    size = given if isinstance(given, tuple) else (given, given)
-    if not _numbers(size, 2, lambda side: isinstance(side, int)):
-        raise UserError(
-            f"data.image_size must be like 256, or 256,384 (height, width), not {given!r}."
-        )
-    for side in size:
-        if side % SIDE_STEP or not _TOP_STRIDE <= side <= MAX_SIDE:
-            neighbours = (side // SIDE_STEP, -(-side // SIDE_STEP))
-            fits = {min(max(n * SIDE_STEP, _TOP_STRIDE), MAX_SIDE) for n in neighbours}
-            raise UserError(
-                f"The pyramid cannot take data.image_size={given}: each side must be a multiple of "
-                f"{SIDE_STEP}, from {_TOP_STRIDE} to {MAX_SIDE}. "
-                f"Use {' or '.join(map(str, sorted(fits)))} in place of {side}."
-            )
-    return size

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
+from mrfpn_jax.data.canvases import Canvas
+
 # Less than this of a box, in pixels of the canvas, is not an object any more.
 _MIN_SIDE = 0.01
 
@@ -32,10 +34,10 @@ class Augmentation:
     flip: bool = True
 
     def draw(
-        self, picture: tuple[int, ...], canvas: tuple[int, int], random: np.random.Generator
+        self, picture: tuple[int, ...], canvas: Canvas, random: np.random.Generator
     ) -> Placement:
-        size = fit(picture, canvas, random.uniform(*self.scale_range)).size
-        top, left = random.integers(np.maximum(np.subtract(size, canvas), 0) + 1).tolist()
+        size = fit(picture, canvas.frame, random.uniform(*self.scale_range)).size
+        top, left = random.integers(np.maximum(np.subtract(size, canvas.shape), 0) + 1).tolist()
         return Placement(size, (top, left), self.flip and random.random() < 0.5)
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import grain
 import numpy as np
 
+from mrfpn_jax.config.image_size import ImageSize
 from mrfpn_jax.data import masks
 from mrfpn_jax.data.augment import (
     Augmentation,
@@ -17,30 +18,16 @@ from mrfpn_jax.data.augment import (
     place_image,
     place_mask,
 )
+from mrfpn_jax.data.canvases import Canvas, canvases, choose
 from mrfpn_jax.data.images import Unreadable, load_image, upright_size
 from mrfpn_jax.data.orientation import turn_boxes, turn_pixels
+from mrfpn_jax.data.plan import Draw
 from mrfpn_jax.data.records import Objects, Split
 from mrfpn_jax.data.reduced import ReducedPhotos
 from mrfpn_jax.data.unreadable import UnreadableImages
 from mrfpn_jax.structures import Batch
 
 _BATCHES_AHEAD = 2
-
-
-class Draw(NamedTuple):
-    """One place in the plan: an image, and the seed of its augmentation."""
-
-    image: int
-    seed: tuple[int, int]
-
-
-def plan(images: int, seed: int) -> grain.MapDataset[Draw]:
-    """An endless run of shuffled epochs. Step s takes the places from s * batch size on.
-
-    It depends on the seed and the place alone, so resuming needs no state.
-    """
-    order = grain.MapDataset.range(images).shuffle(seed).repeat()
-    return order.map_with_index(lambda place, image: Draw(image, (seed, place)))
 
 
 class Augmented(NamedTuple):
@@ -57,15 +44,15 @@ def _blank(canvas: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
 
 
 class TrainingImages:
-    def __init__(self, split: Split, canvas: tuple[int, int], augmentation: Augmentation) -> None:
-        self._split, self._canvas, self._augmentation = split, canvas, augmentation
-        self.photos = ReducedPhotos(split, canvas, zoom=augmentation.scale_range[1])
+    def __init__(self, split: Split, image_size: ImageSize, augmentation: Augmentation) -> None:
+        self._split, self._augmentation = split, augmentation
+        self.photos = ReducedPhotos(split, image_size, zoom=augmentation.scale_range[1])
         self._unreadable = UnreadableImages(split)
 
     def augmented(self, draw: Draw) -> Augmented:
-        split, canvas, position = self._split, self._canvas, draw.image
+        split, canvas, position = self._split, draw.canvas.shape, draw.image
         picture, objects = upright_size(split, position), split.objects.of_image(position)
-        placement = self._augmentation.draw(picture, canvas, np.random.default_rng(draw.seed))
+        placement = self._augmentation.draw(picture, draw.canvas, np.random.default_rng(draw.seed))
         try:
             image = self.photos.load(position, shrink=max(picture) / max(placement.size))
         except Unreadable as cause:
@@ -82,7 +69,7 @@ class TrainingImages:
         segmentation = split.read_mask(augmented.objects.masks[row])
         pixels = masks.to_pixels(masks.to_rle(segmentation, split.sizes[draw.image]))
         return place_mask(
-            turn_pixels(pixels, split.turns[draw.image]), augmented.placement, self._canvas
+            turn_pixels(pixels, split.turns[draw.image]), augmented.placement, draw.canvas.shape
         )
 
     def examples(self, draws: grain.MapDataset[Draw], max_objects: int) -> grain.MapDataset[Batch]:
@@ -99,26 +86,32 @@ class TrainingImages:
 
 
 def evaluation_examples(
-    split: Split, canvas: tuple[int, int], batch_size: int
-) -> grain.MapDataset[tuple[np.ndarray, np.ndarray]]:
-    """Every image's canvas and size, in order; then blanks, to fill the last batch.
+    split: Split, image_size: ImageSize, batch_size: int
+) -> grain.MapDataset[tuple[np.ndarray, np.ndarray, int]]:
+    """Every image's canvas, size and position, grouped by canvas.
 
-    An image that cannot be read is a blank too, with a size of 0.
+    Blanks, at position -1, fill each group's last batch. An image that cannot be read is a blank
+    too, with a size of 0.
     """
-    unreadable = UnreadableImages(split)
+    unreadable, choices = UnreadableImages(split), canvases(image_size)
+    chosen, places = choose(split.upright_sizes, choices), []
+    for index, canvas in enumerate(choices):
+        members = np.flatnonzero(chosen == index).tolist()
+        places += [(position, canvas) for position in members + [-1] * (-len(members) % batch_size)]
 
-    def example(position: int) -> tuple[np.ndarray, np.ndarray]:
-        if position < len(split):
+    def example(place: tuple[int, Canvas]) -> tuple[np.ndarray, np.ndarray, int]:
+        position, canvas = place
+        if position >= 0:
             picture = upright_size(split, position)
-            placement = fit(picture, canvas)
+            placement = fit(picture, canvas.frame)
             try:
                 image = load_image(split, position, shrink=max(picture) / max(placement.size))
-                return place_image(image, placement, canvas)
+                return (*place_image(image, placement, canvas.shape), position)
             except Unreadable as cause:
                 unreadable.add(position, cause)
-        return _blank(canvas)
+        return (*_blank(canvas.shape), position)
 
-    return grain.MapDataset.range(-(-len(split) // batch_size) * batch_size).map(example)
+    return grain.MapDataset.source(places).map(example)
 
 
 @contextmanager

@@ -11,6 +11,7 @@ import xxhash
 
 from mrfpn_jax.data.class_names import class_key
 from mrfpn_jax.data.findings import Finding
+from mrfpn_jax.data.orientation import turn_sizes
 
 ImageId = int | str
 ClassId = int | str
@@ -109,6 +110,10 @@ class Split:
                 xxhash.xxh3_64_intdigest(f.encode(errors="surrogatepass")) for f in self.files
             )
             object.__setattr__(self, "digests", np.fromiter(digests, np.uint64))
+
+    @property
+    def upright_sizes(self) -> np.ndarray:
+        return turn_sizes(self.sizes, self.turns)
 
     def __len__(self) -> int:
         return len(self.image_ids)

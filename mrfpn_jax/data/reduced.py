@@ -10,7 +10,9 @@ import cv2
 import numpy as np
 import simplejpeg
 
+from mrfpn_jax.config.image_size import ImageSize
 from mrfpn_jax.data.augment import fit
+from mrfpn_jax.data.canvases import canvases
 from mrfpn_jax.data.images import Unreadable, load_image, upright_size
 from mrfpn_jax.data.records import Split
 from mrfpn_jax.data.threads import in_threads
@@ -26,8 +28,9 @@ class ReducedPhotos:
     A large photo always passes through its copy, so results do not depend on what is kept.
     """
 
-    def __init__(self, split: Split, canvas: tuple[int, int], zoom: float) -> None:
-        self._split, self._canvas, self._zoom = split, canvas, zoom
+    def __init__(self, split: Split, image_size: ImageSize, zoom: float) -> None:
+        self._split, self._zoom = split, zoom
+        self._frames = {canvas.frame for canvas in canvases(image_size)}
         self._copies: dict[int, bytes] = {}
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         self._room, self._lock = _SHARE_OF_MEMORY * memory, threading.Lock()
@@ -52,7 +55,7 @@ class ReducedPhotos:
 
     def _sizes(self, position: int) -> tuple[tuple[int, int], tuple[int, int]]:
         full = upright_size(self._split, position)
-        return full, fit(full, self._canvas, self._zoom).size
+        return full, max(fit(full, frame, self._zoom).size for frame in self._frames)
 
     def _is_large(self, position: int) -> bool:
         full, needed = self._sizes(position)

@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 
 from mrfpn_jax.console import progress
 from mrfpn_jax.data.loader import batches, evaluation_examples
-from mrfpn_jax.data.orientation import INVERSE, turn_boxes, turn_sizes
+from mrfpn_jax.data.orientation import INVERSE, turn_boxes
 from mrfpn_jax.data.records import Split
 from mrfpn_jax.devices import BATCH_AXIS, Devices
 from mrfpn_jax.evaluation.coco import METRICS
@@ -51,8 +51,6 @@ class Evaluator:
         devices: Devices,
     ) -> None:
         self.split, self._config, self._devices = split, config, devices
-        # Which images the last `detect` could read. The others are not scored.
-        self._readable = np.ones(len(split), bool)
         self._detect = jit_detect(detector, devices)
         wanted = min(config.eval.batch_size or config.train.batch_size, len(split))
         self._batch_size = -(-wanted // devices.count) * devices.count
@@ -60,41 +58,45 @@ class Evaluator:
         ids = (split.class_ids or ())[:class_count]
         self._reported = [label for label, class_id in enumerate(ids) if class_id is not None]
 
-    def detect(self, variables: Tree) -> Results:
+    def detect(self, variables: Tree) -> tuple[Results, np.ndarray]:
+        """The detections, and which images could be read. The others are not scored."""
         data, count = self._config.data, len(self.split)
         examples = evaluation_examples(self.split, data.image_size, self._batch_size)
-        outputs: list[tuple[Detections, Tensor]] = []
+        outputs: list[tuple[Detections, Tensor, Tensor]] = []
         variables = self._devices.replicate(variables)
         with (
             self._devices.reusing_memory(),
             batches(examples, self._batch_size, self._devices.shard, data.threads) as stream,
             progress(desc="Evaluating", total=count, unit="image", leave=False) as bar,
         ):
-            for images, sizes in stream:
-                outputs.append((self._detect(variables, images, sizes), sizes))
+            for images, sizes, positions in stream:
+                outputs.append((self._detect(variables, images, sizes), sizes, positions))
                 # Fetch the batch before, while the device works on this one.
                 outputs[-2:-1] = jax.device_get(outputs[-2:-1])
-                bar.update(min(self._batch_size, count - bar.n))
-        found, sizes = jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *outputs)
-        self._readable = sizes.all(1)
-        kept = found.valid & np.isin(found.labels, self._reported) & self._readable[:, None]
+                bar.update(int((np.asarray(positions) >= 0).sum()))
+        found, sizes, positions = jax.tree.map(lambda *parts: np.concatenate(parts), *outputs)
+        in_order = np.argsort(positions)[-count:]
+        found, sizes = jax.tree.map(lambda x: x[in_order], (found, sizes))
+        readable = sizes.all(1)
+        kept = found.valid & np.isin(found.labels, self._reported) & readable[:, None]
         image, turns = np.nonzero(kept)[0], self.split.turns
-        upright = turn_sizes(self.split.sizes, turns)[image]
+        upright = self.split.upright_sizes[image]
         boxes = found.boxes[kept] * np.tile((upright / sizes[image])[:, ::-1], 2)
         boxes = turn_boxes(boxes, upright, INVERSE[turns[image]])
-        return Results(
+        results = Results(
             image=image,
             boxes=np.round(boxes * _PIXEL_STEPS) / _PIXEL_STEPS,
             scores=found.scores[kept].astype(np.float64).round(7),
             labels=found.labels[kept],
         )
+        return results, readable
 
     def score(
-        self, results: Results, step: int, weights: str, trained_on: int = 0
+        self, results: Results, readable: np.ndarray, step: int, weights: str, trained_on: int = 0
     ) -> dict[str, Any]:
         """The contents of `eval.json`. `trained_on` counts the images that the model has seen."""
-        split = self.split.keeping(self._readable)
-        results = results._replace(image=(np.cumsum(self._readable) - 1)[results.image])
+        split = self.split.keeping(readable)
+        results = results._replace(image=(np.cumsum(readable) - 1)[results.image])
         report = {
             "step": step,
             "weights": weights,

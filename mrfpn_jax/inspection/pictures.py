@@ -14,8 +14,9 @@ from ml_collections import ConfigDict
 from mrfpn_jax.data.augment import Augmentation, fit
 from mrfpn_jax.data.findings import Finding
 from mrfpn_jax.data.images import Unreadable, decode, upright_size
-from mrfpn_jax.data.loader import TrainingImages, plan
+from mrfpn_jax.data.loader import TrainingImages
 from mrfpn_jax.data.orientation import turn_boxes
+from mrfpn_jax.data.plan import Plan
 from mrfpn_jax.data.records import NO_MASK, Split
 
 _THUMBNAIL_SIDE, _TILE_SIDE = 240, 384
@@ -100,7 +101,7 @@ def augmented_batches(split: Split, config: ConfigDict) -> list[list[Picture]]:
     """The start of a run's first batches, through the code that feeds the model."""
     data, size = config.data, config.train.batch_size
     images = TrainingImages(split, data.image_size, Augmentation(data.scale_range, data.flip))
-    draws = plan(len(split), config.seed)
+    draws = Plan(split.upright_sizes, data.image_size, size, config.seed, _BATCHES).draws()
 
     def picture(place: int) -> Picture:
         augmented = images.augmented(draw := draws[place])
@@ -111,8 +112,8 @@ def augmented_batches(split: Split, config: ConfigDict) -> list[list[Picture]]:
             pixels[mask] = 0.65 * pixels[mask] + 0.35 * np.array(colours[row])
         pixels, captions = _shrunk(pixels, _TILE_SIDE), []
         for box, label, colour in zip(objects.boxes, objects.labels, colours, strict=True):
-            _outline(pixels, box * _TILE_SIDE / max(data.image_size), colour)
-            left, top = 100 * box[:2] / data.image_size[::-1]
+            _outline(pixels, box * _TILE_SIDE / max(draw.canvas.shape), colour)
+            left, top = 100 * box[:2] / draw.canvas.shape[::-1]
             captions.append(Caption(split.classes[label], left, top, colour))
         # In a crowd, one caption for each class says enough.
         few = (

@@ -1,19 +1,28 @@
 """The layers that backbones, necks and heads share."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Literal
 
 import flax.linen as nn
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.nn.initializers import Initializer
 
-from mrfpn_jax.ops.depthwise import depthwise_conv
-from mrfpn_jax.ops.normalization import Activation, batch_norm, identity, normalize
+from mrfpn_jax.ops.convolution import convolve
+from mrfpn_jax.ops.normalization import (
+    Activation,
+    at_least_float32,
+    batch_norm,
+    group_norm,
+    identity,
+    normalize,
+)
 from mrfpn_jax.ops.padding import Padding
 
 # Level n holds an NHWC map of stride 2**n.
 Pyramid = Mapping[int, Array]
+_NORM_GROUPS, _GROUP_EPSILON = 32, 1e-5
 
 
 def scaled_init(
@@ -38,10 +47,53 @@ class Pointwise(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.features), jnp.float32)
-        y = x.reshape(-1, x.shape[-1]) @ kernel.astype(x.dtype)
-        if self.bias_init is not None:
-            y += self.param("bias", self.bias_init, (self.features,), jnp.float32).astype(x.dtype)
+        y = _biased(self, x.reshape(-1, x.shape[-1]) @ kernel.astype(x.dtype))
         return y.reshape(*x.shape[:-1], self.features)
+
+
+class Conv(nn.Module):
+    """A dense or grouped convolution."""
+
+    features: int
+    kernel_init: Initializer
+    bias_init: Initializer | None = None
+    size: int = 3
+    stride: int = 1
+    groups: int = 1
+    padding: Padding = "symmetric"
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        shape = (self.size, self.size, x.shape[-1] // self.groups, self.features)
+        kernel = self.param("kernel", self.kernel_init, shape, jnp.float32)
+        return _biased(self, convolve(x, kernel.astype(x.dtype), self.stride, self.padding))
+
+
+def _biased(layer: Pointwise | Conv, y: Array) -> Array:
+    if layer.bias_init is None:
+        return y
+    return y + layer.param("bias", layer.bias_init, (layer.features,), jnp.float32).astype(y.dtype)
+
+
+def squeeze_and_excite(x: Array, hidden: int, activation: Activation, init: Initializer) -> Array:
+    """Gates channels by their means (Hu et al., 2018). Its two layers join the calling module."""
+    zeros = nn.initializers.zeros
+    gate = Pointwise(hidden, init, zeros, name="squeeze")(at_least_float32(x).mean((1, 2)))
+    gate = nn.sigmoid(Pointwise(x.shape[-1], init, zeros, name="excite")(activation(gate)))
+    return x * gate[:, None, None].astype(x.dtype)
+
+
+class GroupNorm(nn.Module):
+    """Group normalisation and an activation, in 32 groups or as many as divide the channels."""
+
+    activation: Activation = identity
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        scale = self.param("scale", nn.initializers.ones, x.shape[-1:], jnp.float32)
+        bias = self.param("bias", nn.initializers.zeros, x.shape[-1:], jnp.float32)
+        groups = math.gcd(_NORM_GROUPS, x.shape[-1])
+        return group_norm(x, scale, bias, _GROUP_EPSILON, self.activation, groups)
 
 
 class Depthwise(nn.Module):
@@ -54,15 +106,19 @@ class Depthwise(nn.Module):
     def __call__(self, x: Array) -> Array:
         shape = (self.size, self.size, x.shape[-1])
         kernel = self.param("kernel", self.kernel_init, shape, jnp.float32)
-        return depthwise_conv(x, kernel.astype(x.dtype), self.stride, self.padding)
+        return convolve(x, kernel[:, :, None].astype(x.dtype), self.stride, self.padding)
 
 
 class BatchNorm(nn.Module):
-    """Batch normalisation and an activation. Statistics are float32, over the global batch."""
+    """Batch normalisation and an activation. Statistics are float32, over the global batch.
+
+    A `frozen` one always uses its stored statistics, and learns nothing.
+    """
 
     momentum: float = 0.99
     epsilon: float = 1e-3
     activation: Activation = identity
+    frozen: bool = False
 
     @nn.compact
     def __call__(self, x: Array, train: bool, input_bias: Array | float = 0.0) -> Array:
@@ -72,7 +128,9 @@ class BatchNorm(nn.Module):
         bias = self.param("bias", nn.initializers.zeros, shape, jnp.float32)
         mean = self.variable("batch_stats", "mean", jnp.zeros, shape, jnp.float32)
         variance = self.variable("batch_stats", "var", jnp.ones, shape, jnp.float32)
-        if not train:
+        if self.frozen:
+            scale, bias = lax.stop_gradient((scale, bias))
+        if self.frozen or not train:
             centre = mean.value - input_bias
             return normalize(x, centre, variance.value, scale, bias, self.epsilon, self.activation)
         y, batch_mean, batch_variance = batch_norm(x, scale, bias, self.epsilon, self.activation)

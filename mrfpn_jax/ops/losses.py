@@ -7,6 +7,10 @@ import jax.numpy as jnp
 from jax import Array
 
 
+def binary_cross_entropy(logits: Array, targets: Array) -> Array:
+    return jax.nn.softplus(logits) - logits * targets
+
+
 def _softplus(x: Array) -> Array:
     return jnp.maximum(x, 0) + jnp.log1p(jnp.exp(-jnp.abs(x)))
 

@@ -1,50 +1,135 @@
-"""Assigning anchors to objects."""
+"""Assigning anchors to objects: one matcher, and each detector's rule for it.
 
-import jax
+Anchors are [A, 4], objects [B, G, 4], and `valid` [B, G] is False for padding.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import reduce
+from typing import Literal, NamedTuple
+
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from mrfpn_jax.ops.boxes import iou
+from mrfpn_jax.ops.boxes import area, centres, iou, margins
 
 _OBJECTS_AT_A_TIME = 8
+_ABOVE_ANY_IOU = 2.0
+# XLA may compute one IoU twice, with other rounding.
+_TIE = 1 - 1e-6
+# FCOS: a level takes objects whose farthest edge is this many strides away.
+_NEAREST_EDGE, _FARTHEST_EDGE = 4, 8
+_ATSS_CANDIDATES, _ATSS_MARGIN = 9, 0.01
+
+Levels = Mapping[int, np.ndarray]
+# Objects [B, g, 1, 4] to how well each suits each anchor, and whether it makes that one positive.
+Rule = Callable[[Array], tuple[Array, Array]]
 
 
-def match(anchors: Array, boxes: Array, valid: Array, threshold: float) -> tuple[Array, Array]:
-    """Each anchor's object [B, A], and whether the anchor is positive [B, A].
+class Match(NamedTuple):
+    """All [B, A]. `slot` means nothing where an anchor is not positive."""
 
-    An anchor [A, 4] takes the object of `boxes` [B, G, 4] that it overlaps most, if the IoU
-    reaches `threshold`. Every object also claims its own best anchor. Ties go to the first.
+    slot: Array
+    positive: Array
+    quality: Array  # of the best object
+
+
+def match(rule: Rule, anchors: int, boxes: Array, valid: Array) -> Match:
+    """Each anchor takes the object that suits it best. Ties go to the first.
+
     Time follows the objects that are present, not the padding, and memory follows neither.
     """
     batch, slots = valid.shape
     group = min(_OBJECTS_AT_A_TIME, slots)
 
-    def visit(index: Array, best: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        best_iou, best_object, best_anchor = best
-        start = jnp.minimum(index * group, slots - group)
-        overlaps = iou(lax.dynamic_slice_in_dim(boxes, start, group, 1)[:, :, None], anchors)
-        present = lax.dynamic_slice_in_dim(valid, start, group, 1)
-        overlaps = jnp.where(present[..., None], overlaps, -1)  # [B, group, A]
+    def visit(turn: Array, best: Match) -> Match:
+        start = jnp.minimum(turn * group, slots - group).astype(jnp.int32)
+        qualities, wanted = rule(lax.dynamic_slice_in_dim(boxes, start, group, 1)[:, :, None])
+        present = lax.dynamic_slice_in_dim(valid, start, group, 1)[..., None]
         for member in range(group):
-            better = overlaps[:, member] > best_iou
-            best_iou = jnp.where(better, overlaps[:, member], best_iou)
-            best_object = jnp.where(better, start + member, best_object).astype(jnp.int32)
-        claims = overlaps.argmax(2).astype(jnp.int32)
-        return best_iou, best_object, lax.dynamic_update_slice_in_dim(best_anchor, claims, start, 1)
+            better = present[:, member] & (qualities[:, member] > best.quality)
+            best = Match(
+                jnp.where(better, start + member, best.slot),
+                best.positive | (present[:, member] & wanted[:, member]),
+                jnp.where(better, qualities[:, member], best.quality),
+            )
+        return best
 
-    slot = jnp.arange(slots, dtype=jnp.int32)
-    slots_in_use = jnp.where(valid, slot + 1, 0).max()
-    nothing = (
-        jnp.full((batch, len(anchors)), -1, jnp.result_type(anchors, boxes)),
-        jnp.zeros((batch, len(anchors)), jnp.int32),
-        jnp.zeros((batch, slots), jnp.int32),
+    slots_in_use = jnp.where(valid, jnp.arange(slots) + 1, 0).max()
+    nothing = Match(
+        jnp.zeros((batch, anchors), jnp.int32),
+        jnp.zeros((batch, anchors), bool),
+        jnp.full((batch, anchors), -jnp.inf, boxes.dtype),
     )
-    best_iou, best_object, best_anchor = lax.fori_loop(0, -(-slots_in_use // group), visit, nothing)
+    return lax.fori_loop(0, -(-slots_in_use // group), visit, nothing)
 
-    def first_claimant(claims: Array, present: Array) -> Array:
-        unclaimed = jnp.full(len(anchors), slots, jnp.int32)
-        return unclaimed.at[claims].min(jnp.where(present, slot, slots))
 
-    claimant = jax.vmap(first_claimant)(best_anchor, valid)
-    claimed = claimant < slots
-    return jnp.where(claimed, claimant, best_object), claimed | (best_iou >= threshold)
+def joined(levels: Levels) -> Array:
+    return jnp.asarray(np.concatenate(list(levels.values())))
+
+
+def by_overlap(anchors: Array, threshold: float, claims: Literal["first", "ties"]) -> Rule:
+    """An anchor is positive from an IoU of `threshold`, or if it is an object's best.
+
+    With "first" (EfficientDet), the object takes its first best anchor from any other object.
+    With "ties" (RetinaNet), all its best anchors are positive, each for its own best object.
+    """
+
+    def rule(boxes: Array) -> tuple[Array, Array]:
+        overlaps = iou(boxes, anchors)
+        if claims == "ties":
+            best = (overlaps > 0) & (overlaps >= _TIE * overlaps.max(2, keepdims=True))
+            return overlaps, best | (overlaps >= threshold)
+        is_first = jnp.arange(overlaps.shape[2]) == overlaps.argmax(2, keepdims=True)
+        overlaps = jnp.where(is_first, _ABOVE_ANY_IOU, overlaps)
+        return overlaps, overlaps >= threshold
+
+    return rule
+
+
+def by_range(levels: Levels, centre_radius: float, open_ranges: bool = False) -> Rule:
+    """FCOS's: the smallest object around an anchor's centre whose size suits the level.
+
+    With a `centre_radius`, in strides, the centre must also be that near the object's own.
+    """
+    points = centres(joined(levels))
+    level = np.repeat(list(levels), [len(anchors) for anchors in levels.values()])
+    stride = 2.0**level
+    nearest = np.where(level == level.min(), 0, _NEAREST_EDGE * stride)
+    farthest = np.where(level == level.max(), np.inf, _FARTHEST_EDGE * stride)
+
+    def rule(boxes: Array) -> tuple[Array, Array]:
+        sides = margins(points, boxes)
+        reach, within = reduce(jnp.maximum, sides), jnp.less if open_ranges else jnp.less_equal
+        suits = (reduce(jnp.minimum, sides) > 0) & within(nearest, reach) & within(reach, farthest)
+        if centre_radius:
+            for axis in (0, 1):
+                suits &= abs(points[:, axis] - centres(boxes)[..., axis]) < centre_radius * stride
+        return jnp.where(suits, -area(boxes), -jnp.inf), suits
+
+    return rule
+
+
+def by_statistics(levels: Levels) -> Rule:
+    """ATSS's: of each level's nine nearest anchors, those whose IoU stands out among them all."""
+    anchors, ends = joined(levels), np.cumsum([len(level) for level in levels.values()])
+    points = centres(anchors)
+
+    def rule(boxes: Array) -> tuple[Array, Array]:
+        x, y = (points[:, axis] - centres(boxes)[..., axis] for axis in (0, 1))
+        nearest = [
+            lax.top_k(-distances, min(_ATSS_CANDIDATES, distances.shape[2]))[1] + start
+            for start, distances in zip(
+                [0, *ends[:-1].tolist()], jnp.split(x * x + y * y, ends[:-1], 2), strict=True
+            )
+        ]
+        candidates = jnp.concatenate(nearest, 2)
+        overlaps = iou(boxes, anchors[candidates])
+        threshold = overlaps.mean(2, keepdims=True) + overlaps.std(2, ddof=1, keepdims=True)
+        inside = reduce(jnp.minimum, margins(points[candidates], boxes)) > _ATSS_MARGIN
+        chosen = jnp.where((overlaps >= threshold) & inside, overlaps, -jnp.inf)
+        nothing = jnp.full(x.shape, -jnp.inf, chosen.dtype)
+        qualities = jnp.put_along_axis(nothing, candidates, chosen, 2, inplace=False)
+        return qualities, qualities >= 0
+
+    return rule

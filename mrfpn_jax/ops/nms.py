@@ -1,6 +1,7 @@
 """Choosing detections: exact top-k, and hard or soft non-maximum suppression, for one image."""
 
-from typing import Literal
+from collections.abc import Callable
+from typing import Any, Literal
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -11,12 +12,18 @@ Suppression = Literal["hard", "soft"]
 _SOFT_SIGMA = 0.5
 
 
-def top_pairs(logits: Array, count: int) -> tuple[Array, Array, Array]:
-    """The `count` highest entries of `logits` [A, K]: their values, anchors and classes."""
+def top_pairs(
+    logits: Array, count: int, score: Callable[[Array, Any], Array] = lambda logits, _: logits
+) -> tuple[Array, Array, Array]:
+    """The `count` best entries of `logits` [A, K]: their scores, anchors and classes.
+
+    `score` takes rows of logits and the index of those rows. It must not fall as a logit rises.
+    """
     anchors, classes = logits.shape
     # The best pairs can only lie in the `count` anchors whose own best class is highest.
-    _, shortlist = lax.top_k(logits.max(1), min(count, anchors))
-    values, flat = lax.top_k(logits[shortlist].ravel(), min(count, logits.size))
+    best = score(logits.max(1, keepdims=True), slice(None))[:, 0]
+    _, shortlist = lax.top_k(best, min(count, anchors))
+    values, flat = lax.top_k(score(logits[shortlist], shortlist).ravel(), min(count, logits.size))
     return values, shortlist[flat // classes], flat % classes
 
 

@@ -1,4 +1,4 @@
-"""Training-mode batch normalisation, fused with its activation."""
+"""Batch and group normalisation by measured statistics, fused with their activation."""
 
 from collections.abc import Callable
 from functools import partial
@@ -33,50 +33,77 @@ def normalize(
     return activation((at_least_float32(x) - mean) * gain + bias).astype(x.dtype)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(3, 4))
 def batch_norm(
     x: Array, scale: Array, bias: Array, epsilon: float, activation: Activation
 ) -> tuple[Array, Array, Array]:
     """The activated output, and the batch's mean and variance (which carry no gradient).
 
-    Under `jit`, a sharded batch gets the statistics of the global batch. Only `x` is kept
-    for the backward pass, where autodiff would keep three arrays of its size.
+    Under `jit`, a sharded batch gets the statistics of the global batch.
     """
-    return _forward(x, scale, bias, epsilon, activation)[0]
+    return _standardise(x, scale, bias, epsilon, activation, None)
 
 
-def _channel_mean(x: Array) -> Array:
-    return x.mean(tuple(range(x.ndim - 1)))
+def group_norm(
+    x: Array, scale: Array, bias: Array, epsilon: float, activation: Activation, groups: int
+) -> Array:
+    """By each image's own statistics, in `groups` runs of channels (Wu and He, 2018)."""
+    return _standardise(x, scale, bias, epsilon, activation, groups)[0]
 
 
-@partial(jax.jit, static_argnums=(3, 4))
+# Only `x` is kept for the backward pass, where autodiff would keep three arrays of its size.
+@partial(jax.custom_vjp, nondiff_argnums=(3, 4, 5))
+def _standardise(
+    x: Array, scale: Array, bias: Array, epsilon: float, activation: Activation, groups: int | None
+) -> tuple[Array, Array, Array]:
+    return _forward(x, scale, bias, epsilon, activation, groups)[0]
+
+
+def _channel_mean(x: Array, groups: int | None) -> Array:
+    return x.mean((1, 2), keepdims=True) if groups else x.mean(tuple(range(x.ndim - 1)))
+
+
+def _pooled(by_channel: Array, groups: int | None) -> Array:
+    """Each channel takes its group's mean."""
+    if not groups:
+        return by_channel
+    members = by_channel.reshape(len(by_channel), groups, -1)
+    means = jnp.broadcast_to(members.mean(2, keepdims=True), members.shape)
+    return means.reshape(by_channel.shape)
+
+
+@partial(jax.jit, static_argnums=(3, 4, 5))
 def _forward(
-    x: Array, scale: Array, bias: Array, epsilon: float, activation: Activation
+    x: Array, scale: Array, bias: Array, epsilon: float, activation: Activation, groups: int | None
 ) -> tuple[tuple[Array, Array, Array], _Saved]:
     wide = at_least_float32(x)
-    mean = _channel_mean(wide)
-    variance = jnp.maximum(_channel_mean(wide * wide) - mean * mean, 0)
+    mean, square = (_pooled(_channel_mean(power, groups), groups) for power in (wide, wide * wide))
+    variance = jnp.maximum(square - mean * mean, 0)
     y = normalize(x, mean, variance, scale, bias, epsilon, activation)
     return (y, mean, variance), (x, mean, variance, scale, bias)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@partial(jax.jit, static_argnums=(0, 1, 2))
 def _backward(
-    epsilon: float, activation: Activation, saved: _Saved, cotangents: tuple[Array, Array, Array]
+    epsilon: float,
+    activation: Activation,
+    groups: int | None,
+    saved: _Saved,
+    cotangents: tuple[Array, Array, Array],
 ) -> tuple[Array, Array, Array]:
     x, mean, variance, scale, bias = saved
-    wide, count = at_least_float32(x), x.size // x.shape[-1]
+    wide, count = at_least_float32(x), x.size // mean.size
     inverse_std = lax.rsqrt(variance + epsilon)
     gain = scale * inverse_std
     # Spelled unlike the forward pass, or XLA would keep that result instead of recomputing it.
     pre_activation = wide * gain + (bias - mean * gain)
     (dz,) = jax.vjp(activation, pre_activation)[1](at_least_float32(cotangents[0]))
-    dz_mean = _channel_mean(dz)
-    dz_covariance = (_channel_mean(dz * wide) - dz_mean * mean) * inverse_std
-    slope = dz_covariance * inverse_std * gain
-    offset = slope * mean - dz_mean * gain
+    dz_mean = _channel_mean(dz, groups)
+    dz_covariance = (_channel_mean(dz * wide, groups) - dz_mean * mean) * inverse_std
+    slope = _pooled(dz_covariance * gain, groups) * inverse_std
+    offset = slope * mean - _pooled(dz_mean * gain, groups)
     dx = dz * gain - wide * slope + offset
-    return dx.astype(x.dtype), dz_covariance * count, dz_mean * count
+    dscale, dbias = (part.reshape(-1, len(scale)).sum(0) for part in (dz_covariance, dz_mean))
+    return dx.astype(x.dtype), dscale * count, dbias * count
 
 
-batch_norm.defvjp(_forward, _backward)
+_standardise.defvjp(_forward, _backward)

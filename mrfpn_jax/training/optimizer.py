@@ -5,11 +5,17 @@ from ml_collections import ConfigDict
 
 from mrfpn_jax.training.packing import DECAYED
 
+_DROPS = (60 / 90, 80 / 90)
+
 
 def learning_rate_schedule(train: ConfigDict) -> optax.Schedule:
-    """A linear warm-up from a tenth of the peak, then a cosine to zero."""
+    """A linear warm-up from a tenth of the peak, then a cosine to zero or two steps down."""
     peak, warmup = train.learning_rate, min(train.warmup_steps, train.steps - 1)
-    return optax.warmup_cosine_decay_schedule(peak / 10, peak, warmup, train.steps)
+    if train.schedule == "cosine":
+        return optax.warmup_cosine_decay_schedule(peak / 10, peak, warmup, train.steps)
+    rise = optax.linear_schedule(peak / 10, peak, warmup) if warmup else lambda _: peak
+    drops = [round(share * train.steps) for share in _DROPS]
+    return lambda step: rise(step) * 0.1 ** sum(1.0 * (step >= drop) for drop in drops)
 
 
 def update_direction(train: ConfigDict) -> optax.GradientTransformation:

@@ -1,4 +1,4 @@
-"""A model's hundreds of arrays as three vectors.
+"""A model's hundreds of arrays as a few vectors.
 
 The optimizer, the average and the finite check are then a few long loops. As one small loop for
 each array they double the compile time, and each is a kernel launch on a GPU.
@@ -14,7 +14,7 @@ from mrfpn_jax.models.detectors.base import Detector
 from mrfpn_jax.models.variables import variable_shapes
 from mrfpn_jax.structures import Tensor, Tree
 
-DECAYED, UNDECAYED, STATISTICS = "decayed", "undecayed", "statistics"
+DECAYED, UNDECAYED, FROZEN, STATISTICS = "decayed", "undecayed", "frozen", "statistics"
 Packed = dict[str, Tensor]
 
 
@@ -27,6 +27,8 @@ class Packing:
         for path, leaf in flatten_dict(self.shapes).items():
             if path[0] != "params":
                 group = STATISTICS
+            elif detector.is_frozen(path[1:]):
+                group = FROZEN
             else:
                 group = DECAYED if detector.is_decayed(path[1:]) else UNDECAYED
             self._groups[group][path] = leaf

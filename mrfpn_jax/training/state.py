@@ -8,7 +8,7 @@ from ml_collections import ConfigDict
 
 from mrfpn_jax.structures import Tree
 from mrfpn_jax.training.optimizer import update_direction
-from mrfpn_jax.training.packing import DECAYED, STATISTICS, Packed, Packing
+from mrfpn_jax.training.packing import DECAYED, UNDECAYED, Packed, Packing
 
 
 class State(NamedTuple):
@@ -20,7 +20,7 @@ class State(NamedTuple):
 
 
 def trainable(model: Packed) -> Packed:
-    return {group: vector for group, vector in model.items() if group != STATISTICS}
+    return {group: vector for group, vector in model.items() if group in (DECAYED, UNDECAYED)}
 
 
 def initial_state(model: Packed, train: ConfigDict) -> State:

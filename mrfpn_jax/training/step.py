@@ -10,7 +10,8 @@ from ml_collections import ConfigDict
 
 from mrfpn_jax.devices import Devices
 from mrfpn_jax.models.detectors.base import Detector
-from mrfpn_jax.structures import Batch, Tensor, Tree
+from mrfpn_jax.structures import Batch, Tensor
+from mrfpn_jax.training.gradients import batch_gradients
 from mrfpn_jax.training.optimizer import learning_rate_schedule, update_direction
 from mrfpn_jax.training.packing import STATISTICS, Packing
 from mrfpn_jax.training.state import State, trainable
@@ -31,21 +32,14 @@ def jit_train_step(
     direction, schedule = update_direction(train), learning_rate_schedule(train)
 
     def train_step(state: State, batch: Batch, seed: Array, step: Array) -> tuple[State, Metrics]:
-        variables = packing.unpack(state.model)
-        keys = {"dropout": jax.random.fold_in(jax.random.key(seed), step)}
-
-        def total_loss(params: Tree) -> tuple[Any, Tree]:
-            losses, updated = detector.apply(
-                variables | params, batch, method="loss", mutable=["batch_stats"], rngs=keys
-            )
-            return sum(losses.values()), (losses, updated)
-
-        differentiate = jax.value_and_grad(total_loss, has_aux=True)
-        (loss, (losses, updated)), gradients = differentiate({"params": variables["params"]})
-        gradients, params = packing.pack(gradients), trainable(state.model)
+        key = jax.random.fold_in(jax.random.key(seed), step)
+        gradients, losses, statistics = batch_gradients(
+            detector, packing, state.model, batch, key, train.accumulate
+        )
+        loss, params = sum(losses.values()), trainable(state.model)
         updates, optimizer = direction.update(gradients, state.optimizer, params)
         rate = jnp.asarray(schedule(step), jnp.float32)
-        model = jax.tree.map(lambda p, u: p - rate * u, params, updates) | packing.pack(updated)
+        model = state.model | jax.tree.map(lambda p, u: p - rate * u, params, updates) | statistics
 
         ema = state.ema
         if ema is not None:

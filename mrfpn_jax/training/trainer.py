@@ -1,18 +1,21 @@
 """A whole run: start or resume, then train and evaluate in turns."""
 
 import json
+import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from typing import Any
 
 import jax
 import numpy as np
 
-from mrfpn_jax.config.derived import SHORT_RUN_STEPS
+from mrfpn_jax.config.derived import SHORT_RUN_STEPS, adamw_rate_at_8
 from mrfpn_jax.console import say
 from mrfpn_jax.data.augment import Augmentation
 from mrfpn_jax.data.findings import Finding, grouped
-from mrfpn_jax.data.loader import TrainingImages, batches, plan
+from mrfpn_jax.data.loader import TrainingImages, batches
+from mrfpn_jax.data.plan import Plan
 from mrfpn_jax.data.records import Split
 from mrfpn_jax.data.roster import write_rosters
 from mrfpn_jax.devices import Devices, release_memory
@@ -29,6 +32,8 @@ from mrfpn_jax.training.packing import Packing
 from mrfpn_jax.training.state import State, initial_state, named, packed
 from mrfpn_jax.training.step import jit_train_step
 from mrfpn_jax.weights.timm import load_backbone
+
+_COMPILES_AT_A_TIME = 4
 
 
 class Trainer:
@@ -63,11 +68,14 @@ class Trainer:
         images = TrainingImages(
             self.split, data.image_size, Augmentation(data.scale_range, data.flip)
         )
-        draws = plan(len(self.split), config.seed)[start * batch_size : steps * batch_size]
+        plan = Plan(self.split.upright_sizes, data.image_size, batch_size, config.seed, steps)
+        draws = plan.draws(start)
         # Any two epochs' worth of draws holds a whole epoch.
         images.photos.prepare(draws[n].image for n in range(min(len(draws), 2 * len(self.split))))
         examples = images.examples(draws, data.max_objects)
-        train_step = self._compile(state, examples[0]) if start < steps else None
+        train_step = (
+            self._compile(state, examples[0], plan.shapes(start)) if start < steps else None
+        )
 
         # Nothing is written before this point, so a run that cannot start leaves no trace.
         self._write_run()
@@ -111,11 +119,12 @@ class Trainer:
 
     def _announce(self, start: int) -> None:
         train, split, evaluation = self.config.train, self.split, self.evaluator.split
-        height, width = self.config.data.image_size
+        size = self.config.data.image_size
+        size = size if isinstance(size, str) else "{}x{}".format(*size)
         say(f"Devices: {self.devices}")
         say(
             f"Data: {len(split):,} images of {len(split.classes)} classes in {split.name}, "
-            f"at {height}x{width}; evaluating on {len(evaluation):,} in {evaluation.name}"
+            f"at {size}; evaluating on {len(evaluation):,} in {evaluation.name}"
         )
         say(f"Backbone: {self.config.model.pretrained or 'random weights'}")
         say(
@@ -126,18 +135,19 @@ class Trainer:
         if train.optimizer == "sgd" and train.steps < SHORT_RUN_STEPS:
             say(
                 "Note: SGD learns little in so few steps. AdamW does much better: "
-                "--config.train.optimizer=adamw --config.train.learning_rate=2e-3"
+                "--config.train.optimizer=adamw "
+                f"--config.train.learning_rate={2 * adamw_rate_at_8(self.config):g}"
             )
         if start:
             say(f"Resuming from step {start:,}")
 
     def _fresh_state(self) -> State:
         backbone = None
-        if name := self.config.model.pretrained:
+        if self.config.model.pretrained:
             like = {
                 collection: tree["backbone"] for collection, tree in self.packing.shapes.items()
             }
-            backbone = load_backbone(name, like)
+            backbone = load_backbone(self.config.model, like)
         model = self.packing.pack(initial_variables(self.detector, self.config.seed, backbone))
         return self.devices.replicate(initial_state(model, self.config.train))
 
@@ -154,22 +164,30 @@ class Trainer:
         }
         return self.devices.replicate(packed(State(**parts), self.packing))
 
-    def _compile(self, state: State, example: Batch) -> Any:
-        say("Compiling the training step...")
+    def _compile(self, state: State, example: Batch, shapes: list[tuple[int, int]]) -> Any:
+        """The step for a batch of any of `shapes`. Nothing is left to compile later."""
+        names = ", ".join(f"{height}x{width}" for height, width in shapes)
+        say(f"Compiling the training step for {names}...")
         release_memory()
         started, size = time.perf_counter(), self.config.train.batch_size
-        batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((size, *x.shape), x.dtype), example)
         step = jit_train_step(self.detector, self.packing, self.config.train, self.devices)
-        compiled = step.lower(state, batch, np.uint32(0), np.int32(0)).compile()
+        like = jax.tree.map(lambda x: jax.ShapeDtypeStruct((size, *x.shape), x.dtype), example)
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, _COMPILES_AT_A_TIME)) as pool:
+            compiling = {}
+            for shape in shapes:
+                batch = like._replace(images=jax.ShapeDtypeStruct((size, *shape, 3), np.uint8))
+                lowered = step.lower(state, batch, np.uint32(0), np.int32(0))
+                compiling[shape] = pool.submit(lowered.compile)
+        compiled = {shape: future.result() for shape, future in compiling.items()}
         say(f"Compiled in {time.perf_counter() - started:.1f} s")
-        return compiled
+        return lambda state, batch, *rest: compiled[batch.images.shape[1:3]](state, batch, *rest)
 
     def _evaluate(self, state: State, step: int, checkpoints: Checkpoints) -> dict[str, Any]:
         weights = "model" if state.ema is None else "ema"
-        results = self.evaluator.detect(
+        results, readable = self.evaluator.detect(
             self.packing.unpack(jax.device_get(getattr(state, weights)))
         )
-        report = self.evaluator.score(results, step, weights, self._trained_on)
+        report = self.evaluator.score(results, readable, step, weights, self._trained_on)
         if report["AP"] is not None:
             say(f"Step {step:,}: AP {report['AP']:.3f}, AP50 {report['AP50']:.3f}")
             checkpoints.save_if_best(step, state, report["AP"])

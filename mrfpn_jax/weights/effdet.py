@@ -23,7 +23,7 @@ from mrfpn_jax.weights.state_dicts import (
     read_state_dict,
     renamed,
 )
-from mrfpn_jax.weights.timm import CONVENTIONS, timm_name
+from mrfpn_jax.weights.timm import default_conventions, efficientnet_name
 
 _NODES = list(WIRINGS["same"])
 _ANCHOR_SHAPES = ((1.0, 1.0), (1.4, 0.7), (0.7, 1.4))
@@ -71,7 +71,7 @@ _RULES: Rules = (
 
 def _effdet_name(path: tuple[str, ...]) -> str:
     if path[0] == "backbone":
-        return f"backbone.{timm_name(path[1:])}"
+        return f"backbone.{efficientnet_name(path[1:])}"
     return renamed("/".join((*path[:-1], LEAF_NAMES.get(path[-1], path[-1]))), _RULES)
 
 
@@ -88,7 +88,7 @@ def effdet_config(name: str, num_classes: int) -> ConfigDict:
     config.model.padding = "same" if match[1] else "symmetric"
     config.model.head.anchor_shapes = _ANCHOR_SHAPES
     config.eval.nms = "hard"
-    fill_unset(config, CONVENTIONS | LONG_RUN_MODEL)
+    fill_unset(config, default_conventions(config.model.backbone) | LONG_RUN_MODEL)
     return config
 
 
@@ -102,7 +102,7 @@ def convert_effdet(state: StateDict, like: Tree) -> Tree:
         if re.fullmatch(r"(fpn|\w+_net)\..*\.conv(_pw)?\.weight", name):
             # Its own models leave out the biases that a norm follows.
             state.setdefault(name.removesuffix("weight") + "bias", np.zeros(len(tensor)))
-    return convert(state, like, _effdet_name)
+    return convert(state, like, _effdet_name, complete=r"backbone\.blocks|fpn")
 
 
 def import_effdet(checkpoint: str | os.PathLike[str], name: str) -> tuple[ConfigDict, Tree]:

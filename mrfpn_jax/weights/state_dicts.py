@@ -54,7 +54,7 @@ def _read_torch_file(path: Path) -> dict[str, np.ndarray]:
         raise UserError(
             f"{path} is damaged, or holds more than tensors. Save its state_dict alone."
         ) from None
-    state = saved.get("state_dict_ema") or saved.get("state_dict") or saved
+    state = saved.get("state_dict_ema") or saved.get("state_dict") or saved.get("model") or saved
     return {key: tensor.float().numpy() for key, tensor in state.items()}
 
 
@@ -65,14 +65,22 @@ def renamed(path: str, rules: Rules) -> str:
     raise UserError(f"The checkpoint has nothing that corresponds to {path}.")
 
 
-def convert(state: StateDict, like: Tree, name_of: Callable[[tuple[str, ...]], str]) -> Tree:
-    """Fills the collections in `like` from `state`. `name_of` gets each path below a collection."""
+def convert(
+    state: StateDict, like: Tree, name_of: Callable[[tuple[str, ...]], str], complete: str
+) -> Tree:
+    """Fills the collections in `like` from `state`. `name_of` gets each path below a collection.
+
+    Every tensor whose name starts like the pattern `complete` must find a place: a deeper model's
+    weights would otherwise load in silence.
+    """
+    unused = {name for name in state if re.match(complete, name) and not name.endswith("_tracked")}
 
     def fetch(path: tuple[Any, ...], wanted: Tensor) -> np.ndarray:
         name = name_of(path[1:])
         if name not in state:
             raise UserError(f"The weights lack {name}: they are for another model.")
         tensor = state[name]
+        unused.discard(name)
         if tensor.ndim == 4:
             tensor = tensor.transpose(2, 3, 1, 0)  # OIHW to HWIO
         if tensor.squeeze().shape != tuple(size for size in wanted.shape if size != 1):
@@ -81,4 +89,7 @@ def convert(state: StateDict, like: Tree, name_of: Callable[[tuple[str, ...]], s
             )
         return tensor.reshape(wanted.shape).astype(wanted.dtype)
 
-    return path_aware_map(fetch, like)
+    variables = path_aware_map(fetch, like)
+    if unused:
+        raise UserError(f"The weights have {min(unused)} too: they are for another model.")
+    return variables

@@ -1,12 +1,10 @@
 """Checks of a training and an evaluation split against each other and against the model."""
 
-import math
-
 import numpy as np
 
-from mrfpn_jax.config.validation import MAX_SIDE, SIDE_STEP
+from mrfpn_jax.config.image_size import ImageSize, enlarged
+from mrfpn_jax.data.canvases import canvases, scales
 from mrfpn_jax.data.findings import Finding
-from mrfpn_jax.data.orientation import turn_sizes
 from mrfpn_jax.data.records import Split, box_areas
 
 _MANY_SMALL, _MOST = 0.25, 0.9
@@ -26,24 +24,23 @@ def absent_classes(train: Split, evaluation: Split) -> list[Finding]:
     ]
 
 
-def sides_on_canvas(split: Split, canvas: tuple[int, int]) -> np.ndarray:
+def sides_on_canvas(split: Split, image_size: ImageSize) -> np.ndarray:
     """[M] the square root of each box's area, once its image is fitted to the canvas."""
-    scales = (canvas / turn_sizes(split.sizes, split.turns)).min(1)
-    return np.sqrt(np.abs(box_areas(split.objects.boxes))) * scales[split.objects.image]
+    scale = scales(split.upright_sizes, canvases(image_size)).max(1)
+    return np.sqrt(np.abs(box_areas(split.objects.boxes))) * scale[split.objects.image]
 
 
-def small_objects(split: Split, canvas: tuple[int, int], smallest_side: float) -> list[Finding]:
+def small_objects(split: Split, image_size: ImageSize, smallest_side: float) -> list[Finding]:
     single = ~split.objects.crowd
-    sides, labels = sides_on_canvas(split, canvas)[single], split.objects.labels[single]
+    sides, labels = sides_on_canvas(split, image_size)[single], split.objects.labels[single]
     counts = split.class_counts()
     small = np.bincount(labels[sides < smallest_side], minlength=len(counts))
     by_class = np.split(sides[np.argsort(labels, kind="stable")], np.cumsum(counts))
     findings = []
     for label in sorted(np.flatnonzero(small > _MANY_SMALL * counts), key=lambda n: -small[n]):
         growth = smallest_side / np.quantile(by_class[label], 1 - _MOST, method="lower")
-        wanted = dict.fromkeys(math.ceil(side * growth / SIDE_STEP) * SIDE_STEP for side in canvas)
-        size = f"data.image_size={','.join(map(str, wanted))}"
-        remedy = size if max(wanted) <= MAX_SIDE else "only cutting the images into tiles"
+        size = enlarged(image_size, growth)
+        remedy = f"data.image_size={size}" if size else "only cutting the images into tiles"
         (rows,) = np.nonzero(labels == label)
         row = np.flatnonzero(single)[rows[np.argsort(sides[rows])[small[label] // 2]]]
         findings.append(

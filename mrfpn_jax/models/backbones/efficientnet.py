@@ -1,17 +1,24 @@
-"""EfficientNet B0 to B6 (Tan and Le, 2019), without the classifier."""
+"""EfficientNet B0 to B6 (Tan and Le, 2019), and MobileNetV2 (Sandler et al., 2018), its base."""
 
 import math
-from functools import partial
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from mrfpn_jax.models.layers import BatchNorm, Depthwise, Norm, Pointwise, Pyramid, scaled_init
+from mrfpn_jax.models.backbones.base import Backbone
+from mrfpn_jax.models.layers import (
+    Depthwise,
+    Norm,
+    Pointwise,
+    Pyramid,
+    scaled_init,
+    squeeze_and_excite,
+)
 from mrfpn_jax.ops.activations import swish
-from mrfpn_jax.ops.normalization import at_least_float32
+from mrfpn_jax.ops.normalization import Activation
 from mrfpn_jax.ops.padding import Padding, window_pads
 
 # Multipliers of (width, depth).
@@ -43,6 +50,15 @@ _STAGES = (
     _Stage(4, 192, 5, 2, 6),
     _Stage(1, 320, 3, 1, 6),
 )
+_MOBILENET_STAGES = (
+    _Stage(1, 16, 3, 1, 1),
+    _Stage(2, 24, 3, 2, 6),
+    _Stage(3, 32, 3, 2, 6),
+    _Stage(4, 64, 3, 2, 6),
+    _Stage(3, 96, 3, 1, 6),
+    _Stage(3, 160, 3, 2, 6),
+    _Stage(1, 320, 3, 1, 6),
+)
 _INIT = scaled_init(2.0, "fan_out", "normal")
 _DEPTHWISE_INIT = scaled_init(2.0, "fan_out", "normal", depthwise=True)
 
@@ -54,26 +70,25 @@ def _round_channels(channels: float) -> int:
 
 
 class MBConv(nn.Module):
-    """An inverted residual block with squeeze-and-excitation."""
+    """An inverted residual block, with squeeze-and-excitation if `gated`."""
 
     stage: _Stage
     padding: Padding
     norm: Norm
+    activation: Activation
+    gated: bool
 
     @nn.compact
     def __call__(self, x: Array, train: bool, branch_gain: Array | None) -> Array:
         stage, channels = self.stage, x.shape[-1]
-        biased = partial(Pointwise, kernel_init=_INIT, bias_init=nn.initializers.zeros)
         y = x
         if stage.expansion > 1:
             y = Pointwise(channels * stage.expansion, _INIT, name="expand")(y)
-            y = self.norm(activation=swish, name="expand_norm")(y, train)
+            y = self.norm(activation=self.activation, name="expand_norm")(y, train)
         y = Depthwise(_DEPTHWISE_INIT, stage.size, stage.stride, self.padding, name="depthwise")(y)
-        y = self.norm(activation=swish, name="depthwise_norm")(y, train)
-
-        gate = swish(biased(channels // 4, name="squeeze")(at_least_float32(y).mean((1, 2))))
-        gate = nn.sigmoid(biased(y.shape[-1], name="excite")(gate))
-        y *= gate[:, None, None].astype(y.dtype)
+        y = self.norm(activation=self.activation, name="depthwise_norm")(y, train)
+        if self.gated:
+            y = squeeze_and_excite(y, channels // 4, self.activation, _INIT)
 
         y = Pointwise(stage.features, _INIT, name="project")(y)
         y = self.norm(name="project_norm")(y, train)
@@ -84,14 +99,17 @@ class MBConv(nn.Module):
         return x + y
 
 
-class EfficientNet(nn.Module):
-    """Gives levels 3 to 5. Training with `stochastic_depth` needs a "dropout" random key."""
+class EfficientNet(Backbone):
+    """Training with `stochastic_depth` needs a "dropout" random key."""
 
     width: float = 1.0
     depth: float = 1.0
     padding: Padding = "same"
     stochastic_depth: float = 0.0
-    norm: Norm = BatchNorm
+    activation: Activation = swish
+
+    stages: ClassVar[tuple[_Stage, ...]] = _STAGES
+    gated: ClassVar[bool] = True
 
     @nn.compact
     def __call__(self, images: Array, train: bool = False) -> Pyramid:
@@ -105,20 +123,25 @@ class EfficientNet(nn.Module):
             dtype=images.dtype,
             name="stem",
         )(images)
-        x = self.norm(activation=swish, name="stem_norm")(x, train)
+        x = self.norm_at(1)(activation=self.activation, name="stem_norm")(x, train)
+        x = self.leaving(1, x)
 
-        depths = [math.ceil(stage.blocks * self.depth) for stage in _STAGES]
-        gains = iter(self._branch_gains(sum(depths), len(images), train))
-        pyramid, level = {}, 1
-        for index, (stage, blocks) in enumerate(zip(_STAGES, depths, strict=True)):
-            level += stage.stride // 2
+        depths = [math.ceil(stage.blocks * self.depth) for stage in self.stages]
+        gains, pyramid = iter(self._branch_gains(sum(depths), len(images), train)), {}
+        for index, (stage, blocks) in enumerate(zip(self.stages, depths, strict=True)):
+            level = self.level_of(index)
             stage = stage._replace(features=_round_channels(stage.features * self.width))
             for block in range(blocks):
-                layer = MBConv(stage, self.padding, self.norm, name=f"stage{index}_block{block}")
+                settings = self.padding, self.norm_at(level), self.activation, self.gated
+                layer = MBConv(stage, *settings, name=f"stage{index}_block{block}")
                 x = layer(x, train, next(gains))
                 stage = stage._replace(stride=1)
-            pyramid[level] = x
-        return {level: pyramid[level] for level in (3, 4, 5)}
+            pyramid[level] = x = self.leaving(level, x)
+        return {level: pyramid[level] for level in self.levels}
+
+    @nn.nowrap
+    def level_of(self, stage: int) -> int:
+        return 1 + sum(earlier.stride // 2 for earlier in self.stages[: stage + 1])
 
     def _branch_gains(self, blocks: int, batch: int, train: bool) -> list[Array | None]:
         """Stochastic depth: block i of n is dropped, per image, with probability rate * i / n."""
@@ -127,3 +150,11 @@ class EfficientNet(nn.Module):
         survival = 1 - self.stochastic_depth * jnp.arange(blocks)[:, None] / blocks
         kept = jax.random.bernoulli(self.make_rng("dropout"), survival, (blocks, batch))
         return list(kept / survival)
+
+
+class MobileNetV2(EfficientNet):
+    padding: Padding = "symmetric"
+    activation: Activation = nn.relu6
+
+    stages: ClassVar[tuple[_Stage, ...]] = _MOBILENET_STAGES
+    gated: ClassVar[bool] = False

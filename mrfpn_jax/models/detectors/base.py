@@ -4,12 +4,13 @@ from typing import ClassVar
 
 import flax.linen as nn
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 
 from mrfpn_jax.structures import Batch, Detections
 
 Colour = tuple[float, float, float]
+AMOUNTS, TOTALS = "amounts", "totals"
 
 
 class Detector(nn.Module, kw_only=True):
@@ -22,7 +23,10 @@ class Detector(nn.Module, kw_only=True):
     scored_on: ClassVar[str] = "boxes"
 
     def loss(self, batch: Batch) -> dict[str, Array]:
-        """Named scalars that add up to the loss. Updates "batch_stats"; may draw "dropout"."""
+        """Named scalars that add up to the loss. Updates "batch_stats"; may draw "dropout".
+
+        Each is a sum over the images, divided by a `divisor`.
+        """
         raise NotImplementedError
 
     def detect(self, images: Array, sizes: Array) -> Detections:
@@ -32,7 +36,23 @@ class Detector(nn.Module, kw_only=True):
     @staticmethod
     def is_decayed(path: tuple[str, ...]) -> bool:
         """Whether weight decay applies to the parameter at `path`."""
-        return path[-1] == "kernel"
+        return path[-1].startswith("kernel")
+
+    @nn.nowrap
+    def is_frozen(self, path: tuple[str, ...]) -> bool:
+        """Whether training leaves the parameter at `path` as it is."""
+        return False
+
+    def divisor(self, name: str, amount: Array, least: float = 0.0, plus: float = 0.0) -> Array:
+        """What to divide a loss by: max(`amount`, `least`) + `plus`, over the whole batch.
+
+        Under gradient accumulation the batch comes in parts. A first pass then collects each
+        part's amount, and the second is given their totals.
+        """
+        if self.is_mutable_collection(AMOUNTS):
+            self.put_variable(AMOUNTS, name, amount)
+        whole = self.get_variable(TOTALS, name, amount)
+        return lax.stop_gradient(jnp.maximum(whole, least) + plus)
 
     @nn.nowrap
     def normalized(self, images: Array, sizes: Array) -> Array:

@@ -3,14 +3,12 @@
 import flax.linen as nn
 import jax.numpy as jnp
 
+from mrfpn_jax.models.heads.outputs import OUTPUT_INITS, widened
 from mrfpn_jax.models.layers import BatchNorm, Depthwise, Norm, Pointwise, Pyramid, scaled_init
 from mrfpn_jax.ops.activations import swish
-from mrfpn_jax.ops.normalization import at_least_float32, identity
 
 _INIT = scaled_init(1.0, "fan_in", "normal")
 _DEPTHWISE_INIT = scaled_init(1.0, "fan_in", "normal", depthwise=True)
-# EfficientDet's starts the outputs as noise; RetinaNet's starts them at the prior.
-_OUTPUT_INITS = {"fan_in": _INIT, "small": nn.initializers.normal(0.01)}
 
 
 class SeparableHead(nn.Module):
@@ -38,8 +36,6 @@ class SeparableHead(nn.Module):
         depthwise = Depthwise(_DEPTHWISE_INIT, name="output_depthwise")
         bias_init = nn.initializers.constant(self.initial_output)
         pointwise = Pointwise(
-            self.outputs, _OUTPUT_INITS[self.output_init], bias_init, name="output"
+            self.outputs, OUTPUT_INITS[self.output_init], bias_init, name="output"
         )
-        # In bfloat16, scores would tie and boxes would snap to a grid. A loss does not mind.
-        widen = identity if train else at_least_float32
-        return {level: pointwise(widen(depthwise(x))) for level, x in pyramid.items()}
+        return {level: pointwise(widened(depthwise(x), train)) for level, x in pyramid.items()}

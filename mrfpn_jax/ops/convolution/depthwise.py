@@ -1,52 +1,38 @@
 """Depthwise convolution and its gradients, written so that XLA:CPU fuses each into one loop."""
 
-import operator
-from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.experimental.xla_metadata import set_xla_metadata
 
-from mrfpn_jax.ops.padding import Pads
+from mrfpn_jax.ops.convolution.common import Gradients, Kernels, isolated, pad, total
+from mrfpn_jax.ops.padding import Padding, Pads, window_pads
 
 # LLVM unrolls a sum up to this long, and can then vectorise it over the channels.
 _LONGEST_RUN = 20
 
 
-def convolve(x: Array, kernel: Array, stride: int, pads: Pads) -> Array:
-    return _isolated(partial(_shifted_sum, stride=stride), _pad(x, pads), kernel)
+def convolve(x: Array, kernels: Kernels, stride: int, padding: Padding) -> Array:
+    kernel, pads = kernels[0][:, :, 0], window_pads(x.shape, len(kernels[0]), stride, padding)
+    return isolated(partial(_shifted_sum, stride=stride), pad(x, pads), kernel)
 
 
-def gradients(x: Array, kernel: Array, dy: Array, stride: int, pads: Pads) -> tuple[Array, Array]:
-    """The gradients of the input and of the kernel."""
+def gradients(x: Array, kernels: Kernels, dy: Array, stride: int, padding: Padding) -> Gradients:
+    kernel, pads = kernels[0][:, :, 0], window_pads(x.shape, len(kernels[0]), stride, padding)
     phases = _phase_filters(kernel, stride, pads)
     reach = len(phases) - 1
     below, right = (-(-before // stride) for before, _ in pads)
     top, left = reach - below, reach - right
-    padded_dy = _pad(dy, ((top, below), (left, right)))
+    padded_dy = pad(dy, ((top, below), (left, right)))
 
     def kernel_gradient(padded_x: Array, padded_dy: Array) -> Array:
         inner = padded_dy[:, top : top + dy.shape[1], left : left + dy.shape[2]]
         return _window_products(padded_x, inner, len(kernel), stride)
 
-    dx = _isolated(_transposed_sum, padded_dy, phases)[:, : x.shape[1], : x.shape[2]]
-    return dx, _isolated(kernel_gradient, _pad(x, pads), padded_dy).sum((0, 1, 2))
-
-
-def _isolated(function: Callable[..., Array], *arguments: Array) -> Array:
-    """Calls `function` as a loop of its own.
-
-    Otherwise XLA fuses in whatever produced the arguments and repeats that for every tap,
-    ten times slower. `optimization_barrier` does not stop it on every jax version.
-    """
-    return set_xla_metadata(jax.jit(function)(*arguments), inlineable="false")
-
-
-def _pad(x: Array, pads: Pads) -> Array:
-    return lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0), (*pads[0], 0), (*pads[1], 0), (0, 0, 0)])
+    dx = isolated(_transposed_sum, padded_dy, phases)[:, : x.shape[1], : x.shape[2]]
+    dkernel = isolated(kernel_gradient, pad(x, pads), padded_dy).sum((0, 1, 2))
+    return dx, (dkernel[:, :, None],)
 
 
 def _shifted_sum(padded: Array, kernel: Array, stride: int) -> Array:
@@ -56,7 +42,7 @@ def _shifted_sum(padded: Array, kernel: Array, stride: int) -> Array:
         padded[:, i : i + rows : stride, j : j + columns : stride] * kernel[i, j]
         for i, j in np.ndindex(size, size)
     )
-    return reduce(operator.add, taps)
+    return total(taps)
 
 
 def _phase_filters(kernel: Array, stride: int, pads: Pads) -> Array:
@@ -80,7 +66,7 @@ def _transposed_sum(padded_dy: Array, phases: Array) -> Array:
         padded_dy[:, i : i + rows, None, j : j + columns, None] * phases[i, :, j, None]
         for i, j in np.ndindex(taps, taps)
     )
-    return reduce(operator.add, terms).reshape(len(padded_dy), rows * stride, columns * stride, -1)
+    return total(terms).reshape(len(padded_dy), rows * stride, columns * stride, -1)
 
 
 def _window_products(padded: Array, dy: Array, size: int, stride: int) -> Array:

@@ -5,6 +5,7 @@ from effdet import DetBenchPredict, DetBenchTrain, EfficientDet, get_efficientde
 from safetensors.torch import save_file
 from timm.utils import ModelEmaV3
 
+from benchmarks.torch_parts import fit_statistics
 from benchmarks.worker import inputs, read_arguments, serve
 
 
@@ -12,21 +13,14 @@ def main() -> None:
     job, weights, _ = read_arguments()
     torch.manual_seed(0)
     # Not the tf_ models, whose padding costs effdet an extra copy.
-    config = get_efficientdet_config(f"efficientdet_d{job.size}")
-    config.image_size, config.num_classes = (job.side, job.side), job.classes
+    config = get_efficientdet_config(f"efficientdet_{job.model}")
+    config.image_size, config.num_classes = (job.height, job.width), job.classes
     config.backbone_args = {"drop_path_rate": 0.2}
     model = EfficientDet(config, pretrained_backbone=False)
 
     pixels, boxes, labels = map(torch.from_numpy, inputs(job))
     images = (pixels.permute(0, 3, 1, 2) - 115.0) / 58  # a channels-last view
-    # Statistics that fit the input keep the scores apart, as a trained model's are.
-    norms = [module for module in model.modules() if isinstance(module, torch.nn.BatchNorm2d)]
-    for norm in norms:
-        norm.momentum = None
-    with torch.no_grad():
-        model.train()(images)
-    for norm in norms:
-        norm.momentum = 0.01
+    fit_statistics(model, images)
     save_file(model.state_dict(), weights)
     model.to(memory_format=torch.channels_last)
 

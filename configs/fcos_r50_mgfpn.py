@@ -1,0 +1,9 @@
+"""FCOS with MGFPN on ResNet-50, on COCO 2017. The MGFPN paper reports 37.5 AP."""
+
+from ml_collections import ConfigDict
+
+from mrfpn_jax.config.defaults import mgfpn_paper
+
+
+def get_config() -> ConfigDict:
+    return mgfpn_paper("fcos", "resnet50", "mgfpn")

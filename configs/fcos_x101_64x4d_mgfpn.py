@@ -1,0 +1,9 @@
+"""FCOS with MGFPN on ResNeXt-101 64x4d, on COCO 2017. The MGFPN paper reports 44.4 AP."""
+
+from ml_collections import ConfigDict
+
+from mrfpn_jax.config.defaults import mgfpn_paper
+
+
+def get_config() -> ConfigDict:
+    return mgfpn_paper("fcos", "resnext101_64x4d", "mgfpn")
