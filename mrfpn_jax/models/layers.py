@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Literal
+from typing import Any, Literal
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -63,9 +63,10 @@ class Conv(nn.Module):
     padding: Padding = "symmetric"
 
     @nn.compact
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: Array, gain: Array | float = 1.0) -> Array:
+        """`gain` scales each output channel, at the cost of scaling the kernel."""
         shape = (self.size, self.size, x.shape[-1] // self.groups, self.features)
-        kernel = self.param("kernel", self.kernel_init, shape, jnp.float32)
+        kernel = gain * self.param("kernel", self.kernel_init, shape, jnp.float32)
         return _biased(self, convolve(x, kernel.astype(x.dtype), self.stride, self.padding))
 
 
@@ -120,16 +121,26 @@ class BatchNorm(nn.Module):
     activation: Activation = identity
     frozen: bool = False
 
+    def _variables(self, channels: int) -> tuple[Array, Array, Any, Any]:
+        scale = self.param("scale", nn.initializers.ones, (channels,), jnp.float32)
+        bias = self.param("bias", nn.initializers.zeros, (channels,), jnp.float32)
+        mean = self.variable("batch_stats", "mean", jnp.zeros, (channels,), jnp.float32)
+        variance = self.variable("batch_stats", "var", jnp.ones, (channels,), jnp.float32)
+        if self.frozen:
+            scale, bias = lax.stop_gradient((scale, bias))
+        return scale, bias, mean, variance
+
+    @nn.compact
+    def affine(self, channels: int) -> tuple[Array, Array]:
+        """The gain and offset that the stored statistics amount to."""
+        scale, bias, mean, variance = self._variables(channels)
+        gain = scale * lax.rsqrt(variance.value + self.epsilon)
+        return gain, bias - mean.value * gain
+
     @nn.compact
     def __call__(self, x: Array, train: bool, input_bias: Array | float = 0.0) -> Array:
         """Normalises `x + input_bias`. That bias only moves the mean, so it is never added."""
-        shape = x.shape[-1:]
-        scale = self.param("scale", nn.initializers.ones, shape, jnp.float32)
-        bias = self.param("bias", nn.initializers.zeros, shape, jnp.float32)
-        mean = self.variable("batch_stats", "mean", jnp.zeros, shape, jnp.float32)
-        variance = self.variable("batch_stats", "var", jnp.ones, shape, jnp.float32)
-        if self.frozen:
-            scale, bias = lax.stop_gradient((scale, bias))
+        scale, bias, mean, variance = self._variables(x.shape[-1])
         if self.frozen or not train:
             centre = mean.value - input_bias
             return normalize(x, centre, variance.value, scale, bias, self.epsilon, self.activation)

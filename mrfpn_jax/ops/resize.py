@@ -38,13 +38,6 @@ def resize(x: Array, shape: tuple[int, int]) -> Array:
     return x
 
 
-def subsample(x: Array, stride: int) -> Array:
-    """Every `stride`-th row and column. By phase, since a strided slice's gradient is slow."""
-    batch, height, width, channels = x.shape
-    x = jnp.pad(x, ((0, 0), (0, -height % stride), (0, -width % stride), (0, 0)))
-    return x.reshape(batch, -1, stride, x.shape[2] // stride, stride, channels)[:, :, 0, :, 0]
-
-
 def global_max_pool(x: Array) -> Array:
     """[B, H, W, C] to [B, 1, 1, C]."""
     pixels = x.reshape(len(x), -1, x.shape[-1])

@@ -1,13 +1,16 @@
 """ResNet (He et al., 2016) and ResNeXt (Xie et al., 2017), with the stride in the 3x3."""
 
 from functools import partial
+from typing import Any
 
 import flax.linen as nn
+import jax.numpy as jnp
 from jax import Array
 
 from mrfpn_jax.models.backbones.base import Backbone
-from mrfpn_jax.models.layers import BatchNorm, Conv, Norm, Pointwise, Pyramid, scaled_init
-from mrfpn_jax.ops.resize import halve, subsample
+from mrfpn_jax.models.layers import BatchNorm, Conv, Norm, Pyramid, scaled_init
+from mrfpn_jax.ops.activations import biased_relu
+from mrfpn_jax.ops.resize import halve
 
 # Blocks in each stage; then groups, and the first stage's width of a group (0: no bottleneck).
 LAYOUTS = {
@@ -21,6 +24,14 @@ _STEM_WIDTH, _EXPANSION = 64, 4
 _INIT = scaled_init(2.0, "fan_out", "normal")
 
 
+def _normalised(conv: Conv, norm: BatchNorm, x: Array, train: bool) -> tuple[Array, Array]:
+    """norm(conv(x)), as a map and an offset to add. Stored statistics fold into the kernel."""
+    if train and not norm.frozen:
+        return norm(conv(x), train), jnp.zeros(conv.features, jnp.float32)
+    gain, offset = norm.affine(conv.features)
+    return conv(x, gain), offset
+
+
 class Block(nn.Module):
     """Two 3x3 convolutions; or with an `inner` width, a 3x3 between two 1x1."""
 
@@ -32,25 +43,24 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, train: bool) -> Array:
+        def layer(name: str, x: Array, features: int, **settings: Any) -> tuple[Array, Array]:
+            conv = Conv(features, _INIT, name=name, **settings)
+            return _normalised(conv, self.norm(name=f"{name}_norm"), x, train)
+
+        def activated(y: Array, offset: Array) -> Array:
+            return biased_relu((y,), offset)
+
         if self.inner:
-            layers = [
-                Pointwise(self.inner, _INIT, name="conv1"),
-                Conv(self.inner, _INIT, stride=self.stride, groups=self.groups, name="conv2"),
-                Pointwise(self.features, _INIT, name="conv3"),
-            ]
+            y = activated(*layer("conv1", x, self.inner, size=1))
+            y = activated(*layer("conv2", y, self.inner, stride=self.stride, groups=self.groups))
+            y, offset = layer("conv3", y, self.features, size=1)
         else:
-            layers = [
-                Conv(self.features, _INIT, stride=self.stride, name="conv1"),
-                Conv(self.features, _INIT, name="conv2"),
-            ]
-        y = x
-        for layer in layers[:-1]:
-            y = self.norm(activation=nn.relu, name=f"{layer.name}_norm")(layer(y), train)
-        y = self.norm(name=f"{layers[-1].name}_norm")(layers[-1](y), train)
+            y = activated(*layer("conv1", x, self.features, stride=self.stride))
+            y, offset = layer("conv2", y, self.features)
         if x.shape[-1] != self.features or self.stride > 1:
-            x = Pointwise(self.features, _INIT, name="shortcut")(subsample(x, self.stride))
-            x = self.norm(name="shortcut_norm")(x, train)
-        return nn.relu(x + y)
+            x, own_offset = layer("shortcut", x, self.features, size=1, stride=self.stride)
+            offset += own_offset
+        return biased_relu((x, y), offset)
 
 
 class ResNet(Backbone):
@@ -61,9 +71,10 @@ class ResNet(Backbone):
 
     @nn.compact
     def __call__(self, images: Array, train: bool = False) -> Pyramid:
-        x = Conv(_STEM_WIDTH, _INIT, size=7, stride=2, name="stem")(images)
-        x = self.norm_at(1)(activation=nn.relu, name="stem_norm")(x, train)
-        x, pyramid = halve(self.leaving(1, x), "symmetric"), {}
+        stem = Conv(_STEM_WIDTH, _INIT, size=7, stride=2, name="stem")
+        x, offset = _normalised(stem, self.norm_at(1)(name="stem_norm"), images, train)
+        # The pool may come first, and leaves the activation a quarter of the pixels.
+        x, pyramid = self.leaving(1, biased_relu((halve(x, "symmetric"),), offset)), {}
         for stage, blocks in enumerate(self.blocks):
             level, inner = self.level_of(stage), self.groups * self.group_width << stage
             features = _STEM_WIDTH * (_EXPANSION if inner else 1) << stage

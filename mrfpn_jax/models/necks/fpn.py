@@ -6,7 +6,7 @@ from typing import Literal
 import flax.linen as nn
 from jax import Array
 
-from mrfpn_jax.models.layers import Conv, Pointwise, Pyramid
+from mrfpn_jax.models.layers import Conv, Pyramid
 from mrfpn_jax.models.necks.mgfpn import INIT, AttentionGroups, ContextualAttention, MGConv
 from mrfpn_jax.ops.resize import resize
 
@@ -39,7 +39,7 @@ class FPN(nn.Module):
         if self.mgconv:
             y = MGConv(self.width, self.mgconv_groups, name=f"lateral{level}")(x)
         else:
-            y = Pointwise(self.width, INIT, nn.initializers.zeros, name=f"lateral{level}")(x)
+            y = Conv(self.width, INIT, nn.initializers.zeros, size=1, name=f"lateral{level}")(x)
         if self.attention == "none":
             return y
         context = ContextualAttention(self.width, self.attention_groups, name=f"attention{level}")(

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from mrfpn_jax.ops.convolution import depthwise, patches, spectral, winograd
+from mrfpn_jax.ops.convolution import depthwise, patches, pointwise, spectral, winograd
 from mrfpn_jax.ops.convolution.common import Gradients, Kernels
 from mrfpn_jax.ops.normalization import at_least_float32
 from mrfpn_jax.ops.padding import Padding, window_pads
@@ -56,11 +56,8 @@ def _plain(x: Array, kernels: Kernels, stride: int, padding: Padding) -> Array:
     return jnp.concatenate(outputs, -1)
 
 
-def _by_autodiff(function: Callable[..., Array]) -> _Lowering:
-    def gradients(x: Array, kernels: Kernels, dy: Array, **layout: Any) -> Gradients:
-        return jax.vjp(partial(function, **layout), x, kernels)[1](dy)
-
-    return _Lowering(function, gradients)
+def _plain_gradients(x: Array, kernels: Kernels, dy: Array, **layout: Any) -> Gradients:
+    return jax.vjp(partial(_plain, **layout), x, kernels)[1](dy)
 
 
 def _in_float32(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -73,7 +70,9 @@ def _in_float32(function: Callable[..., Any]) -> Callable[..., Any]:
     return widened
 
 
-_PLAIN, _PATCHES = _by_autodiff(_plain), _by_autodiff(patches.convolve)
+_PLAIN = _Lowering(_plain, _plain_gradients)
+_PATCHES = _Lowering(patches.convolve, patches.gradients)
+_POINTWISE = _Lowering(pointwise.convolve, pointwise.gradients)
 _DEPTHWISE = _Lowering(depthwise.convolve, depthwise.gradients)
 _WINOGRAD = _Lowering(_in_float32(winograd.convolve), _in_float32(winograd.gradients))
 _SPECTRAL = _Lowering(_in_float32(spectral.convolve), _in_float32(spectral.gradients))
@@ -89,7 +88,7 @@ def _for_cpu(x: Array, kernels: Kernels, stride: int) -> _Lowering:
     if size == 3 and stride == 1 and is_large:
         return _WINOGRAD
     if depth == channels:
-        return _PLAIN
+        return _POINTWISE if size == 1 else _PLAIN
     return _SPECTRAL if size > 3 and stride == 1 else _PATCHES
 
 

@@ -6,8 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from mrfpn_jax.ops.convolution.common import Gradients, Kernels, isolated, pad, total
-from mrfpn_jax.ops.padding import Padding, Pads, window_pads
+from mrfpn_jax.ops.convolution.common import Gradients, Kernels, pad, phase_filters, total
+from mrfpn_jax.ops.fusion import isolated
+from mrfpn_jax.ops.padding import Padding, window_pads
 
 # LLVM unrolls a sum up to this long, and can then vectorise it over the channels.
 _LONGEST_RUN = 20
@@ -20,11 +21,8 @@ def convolve(x: Array, kernels: Kernels, stride: int, padding: Padding) -> Array
 
 def gradients(x: Array, kernels: Kernels, dy: Array, stride: int, padding: Padding) -> Gradients:
     kernel, pads = kernels[0][:, :, 0], window_pads(x.shape, len(kernels[0]), stride, padding)
-    phases = _phase_filters(kernel, stride, pads)
-    reach = len(phases) - 1
-    below, right = (-(-before // stride) for before, _ in pads)
-    top, left = reach - below, reach - right
-    padded_dy = pad(dy, ((top, below), (left, right)))
+    phases, dy_pads = phase_filters(kernel, stride, pads)
+    padded_dy, ((top, _), (left, _)) = pad(dy, dy_pads), dy_pads
 
     def kernel_gradient(padded_x: Array, padded_dy: Array) -> Array:
         inner = padded_dy[:, top : top + dy.shape[1], left : left + dy.shape[2]]
@@ -43,20 +41,6 @@ def _shifted_sum(padded: Array, kernel: Array, stride: int) -> Array:
         for i, j in np.ndindex(size, size)
     )
     return total(taps)
-
-
-def _phase_filters(kernel: Array, stride: int, pads: Pads) -> Array:
-    """The transposed convolution as one small filter for each of the stride² pixel phases.
-
-    The result is [taps, stride, taps, stride, C].
-    """
-    # Lead the kernel with zeros until the padding is a whole number of strides.
-    leads = [-before % stride for before, _ in pads]
-    taps = -(-(len(kernel) + max(leads)) // stride)
-    kernel = jnp.pad(
-        kernel, [(lead, taps * stride - len(kernel) - lead) for lead in leads] + [(0, 0)]
-    )
-    return kernel.reshape(taps, stride, taps, stride, -1)[::-1, :, ::-1]
 
 
 def _transposed_sum(padded_dy: Array, phases: Array) -> Array:

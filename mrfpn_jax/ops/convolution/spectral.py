@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from mrfpn_jax.ops.convolution.common import Gradients, Kernels, total, transform
+from mrfpn_jax.ops.convolution.common import Gradients, Kernels, times_transposed, total, transform
 
 # Beyond the first size, points are taken in lots of the second, which stay in the cache.
 _WHOLE_VALUES, _LOT_VALUES = 2**21, 2**19
@@ -88,7 +88,7 @@ def gradients(x: Array, kernels: Kernels, dy: Array) -> Gradients:
             by_tap = by_tap.reshape(count, groups, size * outputs, -1)
             product = weights.reshape(count, groups, depth, -1) @ by_tap
             dpoints.append(product.reshape(points.shape))
-            product = by_tap @ points.reshape(count, groups, depth, -1).mT
+            product = times_transposed(by_tap, points.reshape(count, groups, depth, -1))
             dfilters.append(product.reshape(count, groups, size, outputs, depth))
         return total(dpoints), dfilters
 

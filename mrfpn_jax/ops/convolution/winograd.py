@@ -14,11 +14,13 @@ from mrfpn_jax.ops.convolution.common import (
     Gradients,
     Kernels,
     bundled,
-    isolated,
     pad,
+    summed_products,
+    times_transposed,
     total,
     transform,
 )
+from mrfpn_jax.ops.fusion import isolated
 
 _TILE, _SPAN = 4, 6
 
@@ -45,13 +47,12 @@ def gradients(x: Array, kernels: Kernels, dy: Array) -> Gradients:
     filters = transform(_FILTER, bundle(kernels[0]))
     bundles = filters.shape[1]
     # Mirrored transforms in place of mirrored filters.
-    dx = _to_points(_INPUT[:, ::-1], dy, bundles) @ filters.mT
+    dx = times_transposed(_to_points(_INPUT[:, ::-1], dy, bundles), filters)
     points, dpoints = _to_points(_INPUT, x, bundles), _to_points(_OUTPUT, dy, bundles)
-    if dy.shape[-1] < x.shape[-1]:
-        # A product that needs its left side transposed is slow unless that side is narrow.
-        dweights = transform(_FILTER.T, isolated(jnp.matrix_transpose, dpoints) @ points).mT
+    if dy.shape[-1] < x.shape[-1]:  # so that the filters' gradient is transposed when it is small
+        dweights = transform(_FILTER.T, summed_products(dpoints, points)).mT
     else:
-        dweights = transform(_FILTER.T, points.mT @ dpoints)
+        dweights = transform(_FILTER.T, jnp.einsum("pgtc,pgto->pgco", points, dpoints))
     dkernels = jax.vjp(bundle, kernels[0])[1](dweights)
     return _to_pixels(_OUTPUT[:, ::-1], dx, x.shape), dkernels
 
@@ -84,10 +85,7 @@ def _to_points(matrix: np.ndarray, x: Array, bundles: int) -> Array:
 def _to_pixels(matrix: np.ndarray, points: Array, shape: tuple[int, ...]) -> Array:
     batch, height, width, _ = shape
     rows, columns = -(-height // _TILE), -(-width // _TILE)
-
-    def side_by_side(tiles: Array) -> Array:
-        tiles = tiles.reshape(_TILE, _TILE, len(points[0]), batch, rows, columns, -1)
-        return tiles.transpose(3, 4, 0, 5, 1, 2, 6)
-
-    y = isolated(side_by_side, transform(np.kron(matrix, matrix).T, points))
+    tiles = transform(np.kron(matrix, matrix).T, points)
+    tiles = tiles.reshape(_TILE, _TILE, points.shape[1], batch, rows, columns, -1)
+    y = tiles.transpose(3, 4, 0, 5, 1, 2, 6)
     return y.reshape(batch, rows * _TILE, columns * _TILE, -1)[:, :height, :width]

@@ -1,0 +1,21 @@
+"""Keeping XLA:CPU from fusing what it would then compute many times over."""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+from jax import Array, lax
+from jax.experimental.xla_metadata import set_xla_metadata
+
+
+def isolated(function: Callable[..., Array], *arguments: Array) -> Array:
+    """Calls `function` as a loop of its own.
+
+    Otherwise XLA fuses in whatever produced the arguments and repeats that for every use,
+    up to ten times slower. `optimization_barrier` does not stop it on every jax version.
+    """
+    return set_xla_metadata(jax.jit(function)(*arguments), inlineable="false")
+
+
+def isolated_on_cpu(function: Callable[..., Array], *arguments: Array) -> Array:
+    return lax.platform_dependent(*arguments, cpu=partial(isolated, function), default=function)
