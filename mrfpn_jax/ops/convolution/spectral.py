@@ -17,7 +17,7 @@ from jax import Array, lax
 from mrfpn_jax.ops.convolution.common import Gradients, Kernels, times_transposed, total, transform
 
 # Beyond the first size, points are taken in lots of the second, which stay in the cache.
-_WHOLE_VALUES, _LOT_VALUES = 2**21, 2**19
+_WHOLE_VALUES, _LOT_VALUES = 2**21, 2**18
 
 
 class _Basis(NamedTuple):

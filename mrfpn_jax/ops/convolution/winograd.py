@@ -3,7 +3,9 @@
 Each 6x6 tile and each filter goes to 36 points, where convolving is a matrix product.
 """
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +25,7 @@ from mrfpn_jax.ops.convolution.common import (
 from mrfpn_jax.ops.fusion import isolated
 
 _TILE, _SPAN = 4, 6
+_LOT_VALUES = 2**18
 
 
 def _at_points(terms: int) -> np.ndarray:
@@ -36,15 +39,39 @@ _FILTER = np.kron(_at_points(3), _at_points(3))
 
 
 def convolve(x: Array, kernels: Kernels) -> Array:
-    filters = transform(_FILTER, bundled(kernels[0], x.shape[-1]))
-    return _to_pixels(_OUTPUT, _to_points(_INPUT, x, filters.shape[1]) @ filters, x.shape)
+    return _in_lots(_convolve, x, kernels[0])
 
 
 def gradients(x: Array, kernels: Kernels, dy: Array) -> Gradients:
     # Or XLA would keep the forward pass's points, which are over twice the size of `x`.
     x, dy = lax.optimization_barrier((x, dy))
+    return _in_lots(_gradients, x, kernels[0], dy)
+
+
+def _in_lots(function: Callable[..., Any], x: Array, kernel: Array, *rest: Array) -> Any:
+    """Takes a few groups at a time, so that their points stay in the cache."""
+    bundles = jax.eval_shape(partial(bundled, channels=x.shape[-1]), kernel).shape[1]
+    fewest = min(x.size // _LOT_VALUES, bundles)
+    lots = min(count for count in range(max(fewest, 1), bundles + 1) if bundles % count == 0)
+    if lots == 1:
+        return function(x, kernel, *rest)
+
+    def one(lot: Array) -> Any:
+        parts = ((whole, whole.shape[-1] // lots) for whole in (x, kernel, *rest))
+        return function(*(lax.dynamic_slice_in_dim(a, lot * size, size, 3) for a, size in parts))
+
+    results = lax.map(one, jnp.arange(lots))
+    return jax.tree.map(lambda y: lax.collapse(jnp.moveaxis(y, 0, 3), 3), results)
+
+
+def _convolve(x: Array, kernel: Array) -> Array:
+    filters = transform(_FILTER, bundled(kernel, x.shape[-1]))
+    return _to_pixels(_OUTPUT, _to_points(_INPUT, x, filters.shape[1]) @ filters, x.shape)
+
+
+def _gradients(x: Array, kernel: Array, dy: Array) -> Gradients:
     bundle = partial(bundled, channels=x.shape[-1])
-    filters = transform(_FILTER, bundle(kernels[0]))
+    filters = transform(_FILTER, bundle(kernel))
     bundles = filters.shape[1]
     # Mirrored transforms in place of mirrored filters.
     dx = times_transposed(_to_points(_INPUT[:, ::-1], dy, bundles), filters)
@@ -53,7 +80,7 @@ def gradients(x: Array, kernels: Kernels, dy: Array) -> Gradients:
         dweights = transform(_FILTER.T, summed_products(dpoints, points)).mT
     else:
         dweights = transform(_FILTER.T, jnp.einsum("pgtc,pgto->pgco", points, dpoints))
-    dkernels = jax.vjp(bundle, kernels[0])[1](dweights)
+    dkernels = jax.vjp(bundle, kernel)[1](dweights)
     return _to_pixels(_OUTPUT[:, ::-1], dx, x.shape), dkernels
 
 
