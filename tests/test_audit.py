@@ -12,8 +12,10 @@ from PIL import Image, ImageOps
 from mrfpn_jax import UserError
 from mrfpn_jax.data import cache, limits, probes
 from mrfpn_jax.data.augment import Augmentation
+from mrfpn_jax.data.canvases import canvases
 from mrfpn_jax.data.catalog import Catalog
-from mrfpn_jax.data.loader import Draw, TrainingImages
+from mrfpn_jax.data.loader import TrainingImages
+from mrfpn_jax.data.plan import Draw
 from mrfpn_jax.data.sources import coco_index
 from tests.datasets import (
     CAT,
@@ -164,7 +166,7 @@ def assert_upright_with_labels_on_the_object(split):
     images = TrainingImages(split, (128, 128), Augmentation((1, 1), flip=False))
     for n, file in enumerate(split.files):
         shown = np.array(ImageOps.exif_transpose(Image.open(file)))[..., 0] > 127
-        augmented = images.augmented(draw := Draw(n, (0, 0)))
+        augmented = images.augmented(draw := Draw(n, (0, 0), *canvases((128, 128))))
         bright = augmented.image[..., 0] > 127
         np.testing.assert_array_equal(bright[: shown.shape[0], : shown.shape[1]], shown)
         np.testing.assert_array_equal(images.mask(draw, augmented, 0), bright)

@@ -12,6 +12,7 @@ from mrfpn_jax.config.keys import fill_unset
 from mrfpn_jax.models.build import build_detector
 from mrfpn_jax.weights import timm
 from mrfpn_jax.weights.names import weights_name
+from mrfpn_jax.weights.state_dicts import convert
 from tests.helpers import relative_error
 
 
@@ -23,14 +24,12 @@ def model_config(backbone, pretrained):
 
 
 def feature_error(folder, name, pretrained):
-    config = model_config(name.removeprefix("tf_").split(".")[0], pretrained)
+    config = model_config(name.removeprefix("tf_").split(".")[0].removesuffix("_100"), pretrained)
     fill_unset(config, timm.conventions(config.model) | LONG_RUN_MODEL)
     detector, photo = build_detector(config), np.load(folder / "photo.npy")
     images = detector.normalized(photo, np.array([photo.shape[1:3]]))
     like = jax.eval_shape(detector.backbone.init, jax.random.key(0), images)
-    ours = jax.jit(detector.backbone.apply)(
-        timm.load_backbone(config.model.pretrained, like), images
-    )
+    ours = jax.jit(detector.backbone.apply)(timm.load_backbone(config.model, like), images)
     theirs = np.load(folder / f"{name}.npz")
     assert list(ours) == [3, 4, 5]
     return max(relative_error(x, theirs[str(level)]) for level, x in ours.items())
@@ -48,6 +47,9 @@ def test_imagenet_weights_give_timms_features(hub, peer, folder, record_property
         "efficientnet_b0.ra_in1k": "efficientnet_b0.ra_in1k",
         "tf_efficientnet_b0.ns_jft_in1k": "timm/tf_efficientnet_b0.ns_jft_in1k",
         "tf_efficientnet_b1.ns_jft_in1k": True,
+        "resnet18.tv_in1k": True,
+        "resnet50.tv_in1k": True,
+        "mobilenetv2_100.ra_in1k": True,
     }
     peer("timm_reference", folder, *given)
     errors = [feature_error(folder, name, pretrained) for name, pretrained in given.items()]
@@ -57,10 +59,18 @@ def test_imagenet_weights_give_timms_features(hub, peer, folder, record_property
 
 def test_larger_backbones_give_timms_features_from_a_file(peer, folder, record_property):
     names = [f"tf_efficientnet_b{size}" for size in range(2, 7)]
+    names += ["resnet101", "resnext101_32x8d", "resnext101_64x4d"]
     peer("timm_reference", folder, *names)
     errors = [feature_error(folder, name, str(folder / f"{name}.safetensors")) for name in names]
     record_property("error", float(max(errors)))
     assert max(errors) < 1e-4
+
+
+def test_a_deeper_models_weights_are_refused():
+    like = {"params": {"stage0_block0": {"conv1": {"kernel": np.zeros((1, 1, 2, 2))}}}}
+    state = {f"layer1.{block}.conv1.weight": np.zeros((2, 2, 1, 1)) for block in (0, 1)}
+    with pytest.raises(mrfpn_jax.UserError, match=r"layer1\.1\.conv1\.weight too"):
+        convert(state, like, timm.resnet_name, complete="layer")
 
 
 def test_a_local_folder_brings_its_own_conventions(tmp_path):

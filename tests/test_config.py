@@ -24,8 +24,8 @@ def derived(name, images, **settings):
     return config
 
 
-@pytest.mark.parametrize("name", sorted(shipped_configs().keys() - {"quickstart"}))
-def test_paper_configs_keep_the_papers_settings(name):
+@pytest.mark.parametrize("name", [name for name in shipped_configs() if "_d" in name])
+def test_mrfpn_configs_keep_the_papers_settings(name):
     config = validated(mrfpn_jax.get_config(name))
     train, neck = config.train, config.model.neck
     assert (train.batch_size, train.epochs, train.optimizer) == (16, 100, "sgd")
@@ -33,6 +33,41 @@ def test_paper_configs_keep_the_papers_settings(name):
     assert (neck.skip, neck.cam) == (("coarser", True) if "mrfpn" in name else ("same", False))
     assert (neck.pooling, neck.residual_from) == ("avg+max", "backbone")
     assert config.data.source.startswith("tfds:voc" if "voc" in name else "tfds:coco/2017")
+
+
+@pytest.mark.parametrize("neck", ["fpn", "mgfpn"])
+@pytest.mark.parametrize(
+    ("name", "backbone", "batch", "steps", "scales"),
+    [
+        ("fcos_r50", "resnet50", 8, 90_000, (1, 1)),
+        ("atss_r50", "resnet50", 8, 90_000, (1, 1)),
+        ("fcos_mobilenetv2", "mobilenetv2", 16, 90_000, (1, 1)),
+        ("fcos_r101", "resnet101", 16, 180_000, (0.8, 1)),
+        ("fcos_x101_32x8d", "resnext101_32x8d", 16, 180_000, (0.8, 1)),
+        ("fcos_x101_64x4d", "resnext101_64x4d", 16, 180_000, (0.8, 1)),
+    ],
+)
+def test_mgfpn_configs_keep_the_papers_settings(name, neck, backbone, batch, steps, scales):
+    config = validated(derived(f"{name}_{neck}", 118_287))
+    train, model = config.train, config.model
+    assert (model.head.name, model.backbone, model.neck.name) == (name[:4], backbone, neck)
+    assert (train.batch_size, train.steps, train.learning_rate) == (batch, steps, 0.01)
+    assert (train.optimizer, train.schedule, train.weight_decay) == ("sgd", "steps", 1e-4)
+    assert (config.data.image_size, config.data.scale_range) == ("800/1333", scales)
+    assert model.freeze_bn == (backbone != "mobilenetv2")
+
+
+def test_epochs_replace_a_papers_steps():
+    assert derived("fcos_r50_fpn", 200, epochs=2).train.steps == 50
+
+
+def test_a_part_brings_its_defaults_but_keeps_what_is_set():
+    config = mrfpn_jax.get_config("fcos_r50_mgfpn")
+    override(config, {"model.head.box_weight": 3, "model.neck.attention": "gate"})
+    override(config, {"model.head.name": "retinanet", "model.pretrained": False})
+    model = validated(config).model
+    assert (model.head.box_loss, model.head.anchor_octaves, model.freeze_bn) == ("l1", 3, False)
+    assert (model.head.box_weight, model.neck.attention) == (3, "gate")
 
 
 def test_a_full_run_derives_efficientdets_values():
@@ -58,6 +93,9 @@ def test_a_short_run_derives_milder_values_but_keeps_what_is_set():
         ("data.image_size", "256", (256, 256)),
         ("data.image_size", "256,384", (256, 384)),
         ("data.image_size", "[256, 384]", (256, 384)),
+        ("data.image_size", "600 / 1000", "600/1000"),
+        ("model.neck.mgconv_groups", "1,2,4,8", (1, 2, 4, 8)),
+        ("model.neck.attention_groups", "unfixed", "unfixed"),
         ("data.source", "2007", "2007"),
         ("data.train_split", "2017", "2017"),
         ("data.scale_range", "(1, 1)", (1, 1)),
@@ -94,6 +132,14 @@ def test_values_as_users_type_them(key, text, value):
         ("--config.data.max_objects=2", "train needs 4"),
         ("--config.model.num_classes=2", "train needs 3"),
         ("--config.model.pretrained=/no/such.safetensors", "does not exist"),
+        ("--config.data.image_size=1333/800", "the short side first"),
+        ("--config.data.image_size=800,1333", 'write "800/1333"'),
+        ("--config.train.accumulate=3", "must divide train.batch_size"),
+        ("--config.model.backbone=resnet34", "Choose from: efficientnet_b0"),
+        ("--config.model.neck.name=Mine", "calls use_neck"),
+        ("--config.model.neck.mgconv=True", "are for fpn and mgfpn"),
+        ("--config.model.neck.mgconv_groups=1,2", "four whole numbers"),
+        ("--config.model.head.centre_radius=1.5", "is for FCOS"),
         ("--config=mrfpn_d11", "Did you mean mrfpn_d1?"),
     ],
 )

@@ -27,7 +27,9 @@ class FindsWhite(Detector):
         return Detections(boxes[:, None].astype(float), one, one.astype(int), one > 0)
 
 
-@pytest.mark.parametrize(("batch_size", "canvas"), [(3, (640, 640)), (16, (512, 768))])
+@pytest.mark.parametrize(
+    ("batch_size", "canvas"), [(3, (640, 640)), (16, (512, 768)), (2, "600/1000")]
+)
 def test_every_image_counts_once_in_its_own_pixels(tmp_path, batch_size, canvas):
     random, ids = np.random.default_rng(0), [90, 4, 0, 17, 33, 8, 51]
     images, annotations = [], []
@@ -53,13 +55,13 @@ def test_every_image_counts_once_in_its_own_pixels(tmp_path, batch_size, canvas)
     config = mrfpn_jax.get_config("mrfpn_d0")
     config.data.image_size, config.eval.batch_size = canvas, batch_size
     evaluator = Evaluator(FindsWhite(), 2, Catalog(str(truth)).load("val"), config, Devices())
-    results = evaluator.detect({})
-    report = evaluator.score(results, 0, "model")
+    results, readable = evaluator.detect({})
+    report = evaluator.score(results, readable, 0, "model")
     evaluator.write(results, report, tmp_path)
     assert (report["AP"], report["images"]) == (pytest.approx(1), 7)
     assert [found["image_id"] for found in read_json(tmp_path / "detections.json")] == ids
     assert pycocotools_figures(truth, tmp_path / "detections.json")[0] == pytest.approx(1)
 
     (tmp_path / "17.png").write_bytes(b"")
-    report = evaluator.score(evaluator.detect({}), 0, "model")
+    report = evaluator.score(*evaluator.detect({}), 0, "model")
     assert (report["AP"], report["images"], report["unreadable_images"]) == (pytest.approx(1), 6, 1)

@@ -9,8 +9,10 @@ from pycocotools import mask as reference
 from mrfpn_jax import UserError
 from mrfpn_jax.data import reduced
 from mrfpn_jax.data.augment import Augmentation, place_image
+from mrfpn_jax.data.canvases import canvases
 from mrfpn_jax.data.images import load_image
-from mrfpn_jax.data.loader import Draw, TrainingImages, batches, evaluation_examples, plan
+from mrfpn_jax.data.loader import TrainingImages, batches, evaluation_examples
+from mrfpn_jax.data.plan import Draw, Plan
 from mrfpn_jax.data.sources import shapes
 from tests.datasets import coco, load, write_files, write_picture
 
@@ -25,6 +27,10 @@ def split():
 def extent(mask):
     rows, columns = np.nonzero(mask)
     return [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]
+
+
+def plan(images, seed):
+    return Plan(np.full((images, 2), 128), (128, 128), 8, seed, steps=32).draws()
 
 
 def examples_of(split, augmentation=JITTER):
@@ -61,7 +67,7 @@ def test_boxes_and_masks_still_cover_their_objects(tmp_path, seed):
         return cv2.dilate(mask.astype(np.uint8), np.ones((3, 3), np.uint8)) > 0
 
     for place in range(6):
-        augmented = images.augmented(draw := Draw(0, (seed, place)))
+        augmented = images.augmented(draw := Draw(0, (seed, place), *canvases((128, 160))))
         assert (augmented.objects.boxes[:, 2:] <= augmented.size[::-1]).all()
         for channel in range(3):
             bright = augmented.image[..., channel] > 127
@@ -125,7 +131,7 @@ def test_unreadable_images_are_masked_up_to_a_quota(split, capsys):
 
 def test_a_large_photo_is_decoded_once_and_looks_the_same_either_way(tmp_path, monkeypatch):
     write_picture(tmp_path / "a.jpg", (1500, 2000))
-    split, draw = load(write_files(tmp_path, {"a.txt": "0 .5 .5 .4 .4"})), Draw(0, (0, 0))
+    split, draw = load(write_files(tmp_path, {"a.txt": "0 .5 .5 .4 .4"})), plan(1, 0)[0]
     ready = TrainingImages(split, (128, 128), JITTER)
     ready.photos.prepare([0])
     monkeypatch.setattr(reduced, "_SHARE_OF_MEMORY", 0)

@@ -1,5 +1,6 @@
 from functools import partial
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,55 +9,14 @@ import pytest
 from jax import lax
 
 from mrfpn_jax.ops import boxes as box_ops
-from mrfpn_jax.ops.activations import swish
+from mrfpn_jax.ops.activations import biased_relu, swish
 from mrfpn_jax.ops.anchors import Anchors
-from mrfpn_jax.ops.depthwise import depthwise_conv
 from mrfpn_jax.ops.losses import focal_loss, huber_loss
-from mrfpn_jax.ops.matching import match
 from mrfpn_jax.ops.nms import nms, top_pairs
-from mrfpn_jax.ops.normalization import batch_norm, identity
+from mrfpn_jax.ops.normalization import batch_norm, group_norm, identity
 from mrfpn_jax.ops.resize import halve, resize
 from tests.helpers import plain_iou, random_boxes
-
-
-def assert_same_values_and_gradients(ours, plain, *inputs, tolerance=1e-4):
-    def both(function):
-        y, backward = jax.vjp(function, *inputs)
-        return y, backward(jnp.cos(jnp.arange(y.size, dtype=y.dtype)).reshape(y.shape))
-
-    got, expected = (jax.tree.leaves(jax.jit(partial(both, f))()) for f in (ours, plain))
-    for a, b in zip(got, expected, strict=True):
-        np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance)
-
-
-def normal(seed, *shape):
-    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
-
-
-@pytest.mark.parametrize("padding", ["same", "symmetric"])
-@pytest.mark.parametrize("stride", [1, 2])
-@pytest.mark.parametrize("size", [3, 5])
-@pytest.mark.parametrize("shape", [(2, 8, 44, 5), (1, 7, 23, 16), (3, 1, 2, 3), (1, 5, 1, 2)])
-def test_depthwise_equals_lax(shape, size, stride, padding):
-    def plain(x, kernel):
-        pads = "SAME" if padding == "same" else [(size // 2, size // 2)] * 2
-        layout = ("NHWC", "HWIO", "NHWC")
-        return lax.conv_general_dilated(
-            x, kernel[:, :, None], (stride, stride), pads, None, None, layout, shape[-1]
-        )
-
-    ours = partial(depthwise_conv, stride=stride, padding=padding)
-    assert_same_values_and_gradients(
-        ours, plain, normal(0, *shape), normal(1, size, size, shape[-1])
-    )
-
-
-@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
-def test_only_accelerators_get_the_stock_depthwise(platform):
-    gradient = jax.jit(jax.grad(lambda x, k: (depthwise_conv(x, k) ** 2).sum(), (0, 1)))
-    traced = gradient.trace(normal(0, 1, 8, 8, 4), normal(1, 3, 3, 4))
-    text = traced.lower(lowering_platforms=(platform,)).as_text()
-    assert ("stablehlo.convolution" in text) == (platform != "cpu")
+from tests.numerics import assert_same_values_and_gradients, normal
 
 
 @pytest.mark.parametrize(
@@ -72,6 +32,22 @@ def test_batch_norm_equals_autodiff(activation, plain_activation):
 
     x = 2 * normal(0, 3, 5, 4, 6) + 3
     assert_same_values_and_gradients(ours, plain, x, normal(1, 6), normal(2, 6))
+
+
+@pytest.mark.parametrize("groups", [1, 3, 6])
+def test_group_norm_equals_flax(groups):
+    def plain(x, scale, bias):
+        weights = {"params": {"scale": scale, "bias": bias}}
+        return nn.relu(nn.GroupNorm(groups, epsilon=1e-5).apply(weights, x))
+
+    ours = partial(group_norm, epsilon=1e-5, activation=nn.relu, groups=groups)
+    x = 2 * normal(0, 3, 5, 4, 6) + 3
+    assert_same_values_and_gradients(ours, plain, x, normal(1, 6), normal(2, 6))
+
+
+def test_biased_relu_equals_autodiff():
+    terms, bias = (normal(0, 2, 3, 4, 5), normal(1, 2, 3, 4, 5)), normal(2, 5)
+    assert_same_values_and_gradients(biased_relu, lambda t, b: nn.relu(sum(t) + b), terms, bias)
 
 
 def test_swish_equals_silu():
@@ -125,28 +101,30 @@ def test_box_coding():
     np.testing.assert_allclose(decoded, boxes, atol=1e-4)
 
 
-def test_anchors_by_hand():
-    boxes = Anchors(4, 1, ((1, 1), (2, 0.5))).boxes((8, 16), [(1, 2)])
-    expected = [[-12, -12, 20, 20], [-28, -4, 36, 12], [-4, -12, 28, 20], [-20, -4, 44, 12]]
-    assert boxes.tolist() == expected
+def test_giou_by_hand():
+    others = np.float32([[0, 0, 2, 2], [1, 1, 3, 3], [4, 0, 6, 2], [1, 1, 1, 1]])
+    found = box_ops.generalized_iou(np.float32([0, 0, 2, 2]), others)
+    np.testing.assert_allclose(found, [1, 1 / 7 - 2 / 9, -1 / 3, 0], atol=1e-6)
 
 
-@pytest.mark.parametrize("seed", range(6))
-@pytest.mark.parametrize("slots", [3, 19])
-def test_matching_equals_a_plain_loop(seed, slots):
-    random = np.random.default_rng(seed)
-    anchors = random_boxes(random, 300)
-    boxes = random_boxes(random, 3 * slots).reshape(3, slots, 4)
-    boxes[2, 1] = boxes[2, 0]  # two objects claim one anchor
-    valid = random.random((3, slots)) < np.array([[0], [0.5], [1]])
-    matched, positive = jax.jit(match)(anchors, boxes, valid, 0.5)
-    for image in range(3):
-        table = np.array([[plain_iou(a, b) for a in anchors] for b in boxes[image]])
-        table[~valid[image]] = -1
-        expected = np.where(table.max(0) >= 0.5, table.argmax(0), -1)
-        for slot in np.flatnonzero(valid[image])[::-1]:
-            expected[table[slot].argmax()] = slot
-        np.testing.assert_array_equal(np.where(positive[image], matched[image], -1), expected)
+def test_centerness_by_hand():
+    points = np.float32([[5, 2], [2, 1], [0, 2], [12, 2]])
+    found = box_ops.centerness(points, np.float32([0, 0, 10, 4]))
+    np.testing.assert_allclose(found, [1, (2 / 8 * 1 / 3) ** 0.5, 0, 0], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("layout", "second_cell"),
+    [
+        ("stretched", [[-3.75, -12, 26.25, 20], [-18.75, -4, 41.25, 12]]),
+        ("centred", [[-4, -12, 28, 20], [-20, -4, 44, 12]]),
+        ("corner", [[-8, -16, 24, 16], [-24, -8, 40, 8]]),
+        ("torchvision", [[-9, -16, 23, 16], [-25, -8, 39, 8]]),
+    ],
+)
+def test_anchors_by_hand(layout, second_cell):
+    boxes = Anchors(4, 1, ((1, 1), (2, 0.5)), layout).by_level((8, 15), {3: (1, 2)})[3]
+    assert boxes[2:].tolist() == second_cell
 
 
 @pytest.mark.parametrize("count", [1, 40, 400, 5000])

@@ -1,6 +1,5 @@
-"""The step, on a detector small enough to work by hand, and on a real one for other devices."""
+"""The step, on a detector small enough to work by hand."""
 
-from functools import partial
 from types import SimpleNamespace
 
 import flax.linen as nn
@@ -11,16 +10,14 @@ import pytest
 
 import mrfpn_jax
 from mrfpn_jax.devices import Devices, best_precision
-from mrfpn_jax.models.build import build_detector
 from mrfpn_jax.models.detectors.base import Detector
-from mrfpn_jax.models.detectors.efficientdet import EfficientDet
 from mrfpn_jax.structures import Batch
 from mrfpn_jax.training.metrics_log import MetricsLog
+from mrfpn_jax.training.optimizer import learning_rate_schedule
 from mrfpn_jax.training.packing import Packing
 from mrfpn_jax.training.state import initial_state, named, packed
 from mrfpn_jax.training.step import Metrics, jit_train_step
 from tests.helpers import read_metrics
-from tests.tiny import blank_batch, tiny_config
 
 
 class Linear(Detector):
@@ -87,6 +84,14 @@ def test_the_rate_falls_as_a_cosine():
     assert run([1, 1, 1])[1].learning_rate == pytest.approx(0.075)
 
 
+def test_the_rate_falls_in_two_steps():
+    train = mrfpn_jax.get_config("fcos_r50_mgfpn").train
+    train.update(learning_rate=0.01, warmup_steps=500)
+    steps = (0, 250, 500, 59_999, 60_000, 79_999, 80_000)
+    rates = list(map(learning_rate_schedule(train), steps))
+    assert rates == pytest.approx([0.001, 0.0055, 0.01, 0.01, 1e-3, 1e-3, 1e-4])
+
+
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_a_non_finite_step_changes_nothing(optimizer, poison):
@@ -126,39 +131,3 @@ def test_a_resumed_log_drops_later_and_broken_lines(tmp_path):
 )
 def test_bfloat16_is_chosen_where_the_device_has_it(device, precision):
     assert best_precision(SimpleNamespace(**device)) == precision
-
-
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_the_step_lowers_for_accelerators_in_bfloat16(platform):
-    config = tiny_config()
-    detector = build_detector(config, jnp.bfloat16)
-    packing, devices = Packing(detector), Devices()
-    state = jax.eval_shape(lambda v: initial_state(packing.pack(v), config.train), packing.shapes)
-    step = jit_train_step(detector, packing, config.train, devices)
-    exported = jax.export.export(step, platforms=[platform])(
-        state, blank_batch(devices.count), np.uint32(0), np.int32(0)
-    )
-    convolutions = [x for x in exported.mlir_module().splitlines() if "stablehlo.convolution" in x]
-    assert len(convolutions) > 20
-    assert all("bf16" in line for line in convolutions)
-    assert {aval.dtype.name for aval in exported.out_avals} == {"float32", "int32", "bool"}
-
-
-def test_an_unreadable_image_adds_nothing_to_the_loss():
-    class Pooled(nn.Module):
-        def __call__(self, x, train):
-            return x if isinstance(x, dict) else {3: nn.avg_pool(x, (8, 8), (8, 8))}
-
-    detector = EfficientDet(Pooled(), Pooled(), num_classes=2, head_depth=0)
-    batch = blank_batch(2)
-    batch.boxes[0, 0], batch.valid[0, 0], batch.sizes[1] = (10, 10, 50, 50), True, 0
-    variables = detector.init(jax.random.key(0), jnp.zeros((1, 128, 128, 3)))
-
-    def loss(batch):
-        losses = jax.jit(partial(detector.apply, method="loss"))(variables, batch)
-        return jax.tree.map(float, losses)
-
-    alone = loss(jax.tree.map(lambda x: x[:1], batch))
-    assert loss(batch) == pytest.approx(alone)
-    batch.sizes[1] = 128
-    assert loss(batch)["class_loss"] > alone["class_loss"], "a background does count"

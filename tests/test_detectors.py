@@ -1,0 +1,126 @@
+"""What holds for every detector: frozen layers, accumulation, empty images, other devices."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax.traverse_util import flatten_dict
+
+from mrfpn_jax.devices import Devices
+from mrfpn_jax.models.build import build_detector
+from mrfpn_jax.models.variables import variable_shapes
+from mrfpn_jax.training.packing import Packing
+from mrfpn_jax.training.state import initial_state
+from mrfpn_jax.training.step import jit_train_step
+from tests.helpers import relative_error
+from tests.tiny import (
+    blank_batch,
+    combined,
+    one_step,
+    random_variables,
+    shapes_batch,
+    shrink_backbones,
+)
+
+HEADS = ["efficientdet", "retinanet", "fcos", "fcos_improved", "atss"]
+
+
+@pytest.fixture(autouse=True)
+def small_backbones(monkeypatch):
+    shrink_backbones(monkeypatch)
+
+
+def frozen(head, **more):
+    """No layer mixes the images of a batch."""
+    return combined("resnet18", "fpn", head, model__freeze_bn=True, **more)
+
+
+def test_frozen_layers_stay_as_they_are():
+    config = frozen("fcos", model__frozen_stages=2, train__weight_decay=0.1)
+    before, after = map(flatten_dict, one_step(config, shapes_batch(2 * jax.device_count()))[:2])
+    moved = {path[2:] for path in before if (before[path] != after[path]).any()}
+    assert {path for path in moved if path[0].startswith(("stem", "stage"))} == {
+        (f"stage{stage}_block0", layer, "kernel")
+        for stage in (1, 2, 3)
+        for layer in ("conv1", "conv2", "shortcut")
+    }
+
+
+def exported_step(config, platform, dtype):
+    detector, devices = build_detector(config, dtype), Devices()
+    packing = Packing(detector)
+    state = jax.eval_shape(lambda v: initial_state(packing.pack(v), config.train), packing.shapes)
+    step = jit_train_step(detector, packing, config.train, devices)
+    return jax.export.export(step, platforms=[platform])(
+        state, blank_batch(devices.count), np.uint32(0), np.int32(0)
+    )
+
+
+def convolutions(exported):
+    return [x for x in exported.mlir_module().splitlines() if "stablehlo.convolution" in x]
+
+
+def test_frozen_stages_cost_no_backward_pass():
+    def kernel_gradients(stages):
+        lines = convolutions(exported_step(frozen("fcos", model__frozen_stages=stages), "tpu", "f"))
+        return {line.rpartition("-> tensor<")[2].partition("xf32")[0] for line in lines}
+
+    stem_and_first_stage = {"7x7x3x8", "3x3x8x8"}
+    assert stem_and_first_stage <= kernel_gradients(0)
+    assert not stem_and_first_stage & kernel_gradients(2)
+
+
+@pytest.mark.parametrize("head", ["retinanet", "atss"])
+def test_accumulating_gives_the_whole_batchs_step(head):
+    batch = shapes_batch(6 * jax.device_count())
+    batch.valid[::3] = False  # one part has no objects
+    settings = {"train__optimizer": "sgd", "train__learning_rate": 1, "train__weight_decay": 0}
+    (before, whole, expected), (_, parts, metrics) = (
+        one_step(frozen(head, train__accumulate=count, **settings), batch) for count in (1, 3)
+    )
+    assert metrics.losses == pytest.approx(jax.tree.map(float, expected.losses), rel=1e-5)
+    start, *ends = (
+        np.concatenate([x.ravel() for x in jax.tree.leaves(v)]) for v in (before, parts, whole)
+    )
+    assert relative_error(ends[0] - start, ends[1] - start) < 1e-3
+
+
+@pytest.mark.parametrize("head", HEADS)
+def test_unreadable_and_empty_images(head):
+    detector = build_detector(frozen(head, model__head__depth=0))
+    variables = random_variables(variable_shapes(detector))
+
+    @partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+    def run(batch):
+        def total(heads):
+            params = variables["params"] | heads
+            losses = detector.apply({**variables, "params": params}, batch, method="loss")
+            return sum(losses.values()), losses
+
+        heads = {name: part for name, part in variables["params"].items() if "head" in name}
+        return jax.grad(total, has_aux=True)(heads)
+
+    batch = shapes_batch(2)
+    batch.valid[1] = False
+    with_background = run(batch)[1]
+    batch.sizes[1] = 0
+    alone = run(batch)[1]
+    assert with_background["class_loss"] > alone["class_loss"]
+    batch.sizes[0], batch.valid[0] = 0, False
+    assert not any(map(np.any, jax.tree.leaves(run(batch)))), "unreadable images add nothing"
+    gradients, losses = run(blank_batch(2))
+    assert losses["box_loss"] == 0 < losses["class_loss"]
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(gradients))
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize(
+    "parts", [("efficientnet_b0", "mrfpn", "efficientdet"), ("resnext101_32x8d", "mgfpn", "atss")]
+)
+def test_the_step_lowers_for_accelerators_in_bfloat16(parts, platform):
+    exported = exported_step(combined(*parts), platform, jnp.bfloat16)
+    assert len(convolutions(exported)) > 20
+    assert all("bf16" in line for line in convolutions(exported))
+    assert {aval.dtype.name for aval in exported.out_avals} == {"float32", "int32", "bool"}
