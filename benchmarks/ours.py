@@ -11,10 +11,12 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 from ml_collections import ConfigDict
 
-from benchmarks.worker import OBJECT_SLOTS, OBJECTS, Job, inputs, read_arguments, serve
+from benchmarks.worker import OBJECT_SLOTS, Job, inputs, read_arguments, serve
 from mrfpn_jax.config.derived import derive_schedule
 from mrfpn_jax.devices import Devices, release_memory
 from mrfpn_jax.evaluation.evaluator import jit_detect
+from mrfpn_jax.evaluation.pasting import pasted
+from mrfpn_jax.mask_patches import SIDE
 from mrfpn_jax.models.backbones.resnet import LAYOUTS, ResNet
 from mrfpn_jax.models.build import build_detector
 from mrfpn_jax.models.necks.mgfpn import MGConv
@@ -49,7 +51,8 @@ def _peers_model(job: Job, weights: str, variant: str) -> tuple[ConfigDict, Tree
 
 def _detector(job: Job, config: ConfigDict, variables: Tree, devices: Devices) -> Compile:
     detector, (images, boxes, labels) = build_detector(config), inputs(job)
-    spare = ((0, 0), (0, OBJECT_SLOTS - OBJECTS))
+    spare = ((0, 0), (0, max(OBJECT_SLOTS - job.objects, 0)))
+    patches = np.full((*labels.shape, SIDE, SIDE // 8), 0b11110000, np.uint8)
     batch = devices.shard(
         Batch(
             images=images,
@@ -57,6 +60,9 @@ def _detector(job: Job, config: ConfigDict, variables: Tree, devices: Devices) -
             boxes=np.pad(boxes, (*spare, (0, 0))),
             labels=np.pad(labels, spare),
             valid=np.pad(np.ones_like(labels, bool), spare),
+            masks=np.pad(patches, (*spare, (0, 0), (0, 0)))
+            if detector.scored_on == "masks"
+            else None,
         )
     )
 
@@ -77,7 +83,17 @@ def _detector(job: Job, config: ConfigDict, variables: Tree, devices: Devices) -
     def predict() -> Callable[[], object]:
         arguments = (devices.replicate(variables), batch.images, batch.sizes)
         detect = jit_detect(detector, devices).lower(*arguments).compile()
-        return lambda: jax.device_get(detect(*arguments))
+
+        def run() -> None:
+            found = jax.device_get(detect(*arguments))
+            if found.masks is not None:
+                assert found.valid.all()
+                for mask, box in zip(
+                    found.masks[found.valid], found.boxes[found.valid], strict=True
+                ):
+                    pasted(mask, box, (job.height, job.width))
+
+        return run
 
     return train if job.task == "train" else predict
 

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from benchmarks.torch_parts import (
+    TWO_STAGE,
     MGConv,
     MGLateral,
     fit_statistics,
@@ -17,19 +18,29 @@ from benchmarks.worker import Job, inputs, read_arguments, serve
 
 
 def _detector(job: Job, weights: str) -> Callable[[], object]:
-    head, *_, neck = job.model.split("_")
-    model = torchvision_detector(head, "resnet50", job.classes, (job.height, job.width))
+    head, neck = job.model.split("_r50_")
+    size, background = (job.height, job.width), int(head in TWO_STAGE)
+    model = torchvision_detector(head, "resnet50", job.classes + background, size)
     pixels, boxes, labels = map(torch.from_numpy, inputs(job))
     images = pixels.permute(0, 3, 1, 2) / 255
     fit_statistics(model.backbone, (images - 0.45) / 0.225)
+    if head in TWO_STAGE and job.task == "predict":
+        _spread_scores(model, images)
     save_file(model.state_dict(), weights)
     if neck == "mgfpn":
-        model.backbone.fpn.inner_blocks = torch.nn.ModuleList(map(MGLateral, (512, 1024, 2048)))
+        fpn = model.backbone.fpn
+        fpn.inner_blocks = torch.nn.ModuleList(
+            MGLateral(x[0].in_channels) for x in fpn.inner_blocks
+        )
     model.to(memory_format=torch.channels_last).train(job.task == "train")
     freeze_norms(model)
     model.detections_per_img = 100
     optimizer = torch.optim.SGD(model.parameters(), 1e-5, 0.9, weight_decay=1e-4, fused=True)
-    targets = [{"boxes": b, "labels": n.long()} for b, n in zip(boxes, labels, strict=True)]
+    targets = [
+        {"boxes": b, "labels": n.long() + background} for b, n in zip(boxes, labels, strict=True)
+    ]
+    for target in targets if head == "mask_rcnn" and job.task == "train" else ():
+        target["masks"] = torch.randint(2, (job.objects, *size), dtype=torch.uint8)
 
     def train() -> None:
         optimizer.zero_grad()
@@ -38,6 +49,15 @@ def _detector(job: Job, weights: str) -> Callable[[], object]:
         optimizer.step()
 
     return train if job.task == "train" else torch.inference_mode()(lambda: model(list(images)))
+
+
+@torch.no_grad()
+def _spread_scores(model: torch.nn.Module, images: torch.Tensor) -> None:
+    """A new model's scores are all too low to keep, which would leave NMS and the masks no work."""
+    layer, spreads = model.roi_heads.box_predictor.cls_score, []
+    with layer.register_forward_hook(lambda _, __, logits: spreads.append(logits.std())):
+        model.eval()(list(images))
+    layer.weight *= 1.5 / spreads[0]
 
 
 def _part(job: Job) -> Callable[[], object]:

@@ -34,6 +34,14 @@ JOBS = {
         Job("predict", "fcos_r50_mgfpn", *_FULL, 1, 91),
         Job("predict", "retinanet_r50_fpn", 384, 640, 3, 20),
     ),
+    "rcnn": (
+        Job("train", "faster_rcnn_r50_fpn", *_FULL, 2, 90),
+        Job("train", "mask_rcnn_r50_fpn", *_FULL, 2, 90),
+        # So many objects fill all 128 slots for positives, on both sides.
+        Job("train", "mask_rcnn_r50_fpn", 384, 512, 2, 20, objects=128),
+        Job("predict", "faster_rcnn_r50_fpn", *_FULL, 1, 90),
+        Job("predict", "mask_rcnn_r50_fpn", *_FULL, 1, 90),
+    ),
     "mgconv": tuple(
         Job("train", "mgconv", height >> level, width >> level, 2, 64 << level)
         for height, width in (_SMALL, _FULL)
@@ -92,6 +100,7 @@ def rows(job: Job, results: dict[str, dict[str, Any]]) -> list[str]:
     title += {"timm": "", "torch": f", {job.classes} channels"}.get(
         job.peer, f", K = {job.classes}"
     )
+    title += f", {job.objects} objects" if job.objects != Job._field_defaults["objects"] else ""
     lines: list[str] = []
     for name, result in results.items():
         low, _, high = statistics.quantiles(result["seconds"])

@@ -2,11 +2,12 @@
 
 import torch
 from torch import Tensor, nn
-from torchvision.models.detection import FCOS, RetinaNet
+from torchvision.models.detection import FCOS, FasterRCNN, MaskRCNN, RetinaNet
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
 _WIDTH = 256
+TWO_STAGE = {"faster_rcnn": FasterRCNN, "mask_rcnn": MaskRCNN}
 
 
 class MGConv(nn.Module):
@@ -42,19 +43,19 @@ class MGLateral(nn.Module):
 
 
 def torchvision_detector(
-    head: str, backbone: str, classes: int, size: tuple[int, ...]
+    head: str, backbone: str, classes: int, size: tuple[int, ...], **settings: int
 ) -> nn.Module:
     """With the stem and the first stage frozen. Images of `size` pass through unresized."""
+    one_stage = {"returned_layers": [2, 3, 4], "extra_blocks": LastLevelP6P7(_WIDTH, _WIDTH)}
     pyramid = resnet_fpn_backbone(
         backbone_name=backbone,
         weights=None,
         norm_layer=nn.BatchNorm2d,
         trainable_layers=3,
-        returned_layers=[2, 3, 4],
-        extra_blocks=LastLevelP6P7(_WIDTH, _WIDTH),
+        **({} if head in TWO_STAGE else one_stage),
     )
-    kind = FCOS if head == "fcos" else RetinaNet
-    return kind(pyramid, classes, min_size=min(size), max_size=max(size))
+    kind = (TWO_STAGE | {"fcos": FCOS, "retinanet": RetinaNet})[head]
+    return kind(pyramid, classes, min_size=min(size), max_size=max(size), **settings)
 
 
 def _norms(model: nn.Module) -> list[nn.BatchNorm2d]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-OBJECTS, OBJECT_SLOTS = 8, 96  # COCO's mean, and its padded maximum
+OBJECT_SLOTS = 96  # COCO's padded maximum
 
 
 class Job(NamedTuple):
@@ -20,6 +20,7 @@ class Job(NamedTuple):
     width: int
     batch: int
     classes: int  # for mgconv, its input channels
+    objects: int = 8  # in each image: COCO's mean
 
     @property
     def peer(self) -> str:
@@ -39,9 +40,9 @@ def inputs(job: Job) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """uint8 NHWC images, with xyxy boxes and labels from 0."""
     random = np.random.default_rng(0)
     images = random.integers(0, 256, (job.batch, job.height, job.width, 3), np.uint8)
-    corners = random.uniform(0, 0.5, (job.batch, OBJECTS, 2))
+    corners = random.uniform(0, 0.5, (job.batch, job.objects, 2))
     boxes = np.concatenate([corners, corners + random.uniform(0.05, 0.5, corners.shape)], 2)
-    labels = random.integers(0, job.classes, (job.batch, OBJECTS), np.int32)
+    labels = random.integers(0, job.classes, (job.batch, job.objects), np.int32)
     return images, (boxes * np.tile((job.width, job.height), 2)).astype(np.float32), labels
 
 

@@ -2,8 +2,8 @@
 
 from ml_collections import ConfigDict
 
-from mrfpn_jax.config.defaults import one_stage
+from mrfpn_jax.config.defaults import one_x
 
 
 def get_config() -> ConfigDict:
-    return one_stage("fcos_improved", "resnet50", "fpn")
+    return one_x("fcos_improved", "resnet50", "fpn")

@@ -14,6 +14,7 @@ class Batch(NamedTuple):
     boxes: Tensor  # [B, G, 4] in canvas pixels
     labels: Tensor  # [B, G] from 0
     valid: Tensor  # [B, G] False for padding
+    masks: Tensor = None  # [B, G, ...] see `mask_patches`; blank for an object without one
 
     @property
     def present(self) -> Tensor:
@@ -26,3 +27,4 @@ class Detections(NamedTuple):
     scores: Tensor  # [B, D] falling
     labels: Tensor  # [B, D]
     valid: Tensor  # [B, D] False for padding
+    masks: Tensor = None  # [B, D, M, M] probabilities, each stretched over its box

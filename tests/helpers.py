@@ -49,6 +49,12 @@ def random_boxes(random, count, side=100):
     return np.concatenate([corners, corners + sizes], 1).astype(np.float32)
 
 
+def fixed_priorities(count):
+    """Anchors are drawn from all over. Proposals go in order, where near ties matter least."""
+    places = np.arange(count)
+    return (2**20 - (places * 611_953 % 2**20 if count > 5000 else places)).astype("f")
+
+
 def plain_iou(a, b):
     overlap = max(min(a[2], b[2]) - max(a[0], b[0]), 0) * max(min(a[3], b[3]) - max(a[1], b[1]), 0)
     return overlap / ((a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - overlap)

@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 from mrfpn_jax.commands.resolve import partition_findings
 from mrfpn_jax.config.derived import derive_length, derive_schedule, smallest_object_side
 from mrfpn_jax.data.audit import fit, likeness
-from mrfpn_jax.data.audit.objects import check_masks
+from mrfpn_jax.data.audit.outlines import check_masks
 from mrfpn_jax.data.catalog import Catalog
 from mrfpn_jax.data.findings import REFUSED, Finding, grouped, tell
 from mrfpn_jax.data.partition import Partition, partition

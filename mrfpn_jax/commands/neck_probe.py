@@ -15,7 +15,7 @@ from mrfpn_jax.models.build import build_detector
 
 # Level 5 is 5x7, so that the levels above do not halve exactly.
 _IMAGES = jax.ShapeDtypeStruct((2, 160, 224, 3), np.float32)
-_LEVELS = range(3, 8)
+_TOP_LEVEL = 7
 
 
 def probe_neck(config: ConfigDict) -> tuple[float, ...]:
@@ -42,7 +42,7 @@ def probe_neck(config: ConfigDict) -> tuple[float, ...]:
             f"{ {level: x.shape for level, x in pyramid.items()} }:\n"
             f"{_users_line(error, config.model.neck.module)}{type(error).__name__}: {error}"
         ) from error
-    _check_outputs(name, outputs)
+    _check_outputs(name, outputs, min(pyramid))
     if others := variables.keys() - {"params", "batch_stats"}:
         raise UserError(f'The neck {name} may keep "params" and "batch_stats", but not {others}.')
 
@@ -68,9 +68,12 @@ def _users_line(error: Exception, module: type) -> str:
     return f"{frames[-1].filename}, line {frames[-1].lineno}: " if frames else ""
 
 
-def _check_outputs(name: str, outputs: Any) -> None:
-    if not isinstance(outputs, Mapping) or not outputs or not set(outputs) <= set(_LEVELS):
-        raise UserError(f"The neck {name} must return a dict from levels, 3 to 7, to NHWC maps.")
+def _check_outputs(name: str, outputs: Any, finest: int) -> None:
+    levels = set(range(finest, _TOP_LEVEL + 1))
+    if not isinstance(outputs, Mapping) or not outputs or not set(outputs) <= levels:
+        raise UserError(
+            f"The neck {name} must return a dict from levels, {finest} to 7, to NHWC maps."
+        )
     batch, height, width, _ = _IMAGES.shape
     channels = outputs[min(outputs)].shape[-1]
     for level, x in outputs.items():

@@ -14,8 +14,10 @@ from mrfpn_jax.config.derived import (
     smallest_object_side,
 )
 from mrfpn_jax.config.keys import assign, fill_unset, flatten
+from mrfpn_jax.config.parts import scored_on
 from mrfpn_jax.console import say
 from mrfpn_jax.data.audit import fit
+from mrfpn_jax.data.audit.outlines import fit_for_masks
 from mrfpn_jax.data.audit.pictures import LOST
 from mrfpn_jax.data.catalog import Catalog
 from mrfpn_jax.data.findings import Finding, tell
@@ -69,6 +71,7 @@ def partition_findings(splits: Partition, config: ConfigDict) -> list[Finding]:
         *fit.absent_classes(train, evaluation),
         *fit.small_objects(train, config.data.image_size, smallest_object_side(config)),
         *(fit.too_full(evaluation, cap) if cap else ()),
+        *(fit_for_masks(train, evaluation) if scored_on(config) == "masks" else ()),
     ]
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
+from mrfpn_jax.config.parts import scored_on
 from mrfpn_jax.console import say
 from mrfpn_jax.data.audit.holdout import hold_out
 from mrfpn_jax.data.audit.objects import check_labels, check_scorable
@@ -33,17 +34,20 @@ def score(config: ConfigDict, file: str) -> dict[str, Any]:
     for group in grouped(split.findings):
         if group.action == REPAIRED:
             say(group.line(examples=2))
-    results, masks = to_results(read_detections(file), split, file)
-    if masks is not None and (split.objects.masks == NO_MASK).all():
+    detections, as_proposals = read_detections(file), scored_on(config) == "proposals"
+    for found in detections if as_proposals else ():
+        found.category_id = next(key for key in split.class_ids or () if key is not None)
+    results = to_results(detections, split, file)
+    if results.masks is not None and (split.objects.masks == NO_MASK).all():
         say(f"Note: {split.name} has no masks, so only the boxes are scored.")
-        masks = None
+        results = results._replace(masks=None)
     if 0 < 2 * (covered := len(np.unique(results.image))) < len(split):
         say(
             f"Note: only {covered:,} of the {len(split):,} images have detections. If they are a "
             f"run's held-out images, add --config.data.eval_split={HOLDOUT}."
         )
     about = {"split": split.name, "images": len(split), "detections": len(results.image)}
-    return about | scores(results, split, config.eval, masks)
+    return about | scores(results, split, config.eval, as_proposals)
 
 
 def _truth(data: ConfigDict) -> Split:

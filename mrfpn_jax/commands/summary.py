@@ -20,7 +20,7 @@ from mrfpn_jax.data.sources import tfds
 from mrfpn_jax.data.sources.formats import absolute_names
 from mrfpn_jax.devices import Devices
 from mrfpn_jax.models.build import build_detector
-from mrfpn_jax.models.detectors.one_stage import OneStage
+from mrfpn_jax.models.detectors.pyramidal import Pyramidal
 from mrfpn_jax.models.variables import initial_variables, variable_shapes
 from mrfpn_jax.weights.timm import default_conventions
 
@@ -38,7 +38,8 @@ def summary(config: ConfigDict, timed: bool) -> dict[str, Any]:
     size = max((canvas.shape for canvas in canvases(config.data.image_size)), key=math.prod)
     shapes = variable_shapes(detector)
     image = jax.ShapeDtypeStruct((1, *size, 3), devices.dtype)
-    flops = _multiply_adds(jax.make_jaxpr(detector.apply)(shapes, image).jaxpr)
+    # Initialising runs each layer once, with no loop around the mask head.
+    flops = _multiply_adds(jax.make_jaxpr(detector.init)(jax.random.key(0), image).jaxpr)
     parts = {
         part: {
             "parameters": sum(leaf.size for leaf in jax.tree.leaves(shapes["params"][part])),
@@ -91,8 +92,9 @@ def _multiply_adds(jaxpr: Any, part: str | None = None) -> Counter[str]:
     return counts
 
 
-def _timings(detector: OneStage, size: tuple[int, int], devices: Devices) -> dict[str, Any]:
-    """One image on one device, with random weights: NMS does the same work whatever it is given."""
+def _timings(detector: Pyramidal, size: tuple[int, int], devices: Devices) -> dict[str, Any]:
+    """One image on one device, with random weights. No score is too low, so NMS has work to do."""
+    detector = detector.clone(min_score=0.0)
 
     def seconds(function: Callable[..., Any], *arguments: Any) -> float:
         compiled = jax.jit(function, compiler_options=devices.compiler_options)

@@ -20,8 +20,9 @@ def evaluation_table(report: dict[str, Any]) -> str:
         return f"{about}\nIt has no labels, and so no score. Send {file} to its test server."
     lines = [about]
     for prefix in ("AP", "AR", "mask_AP", "mask_AR"):
-        if shown := [f"{k} {_figure(v)}" for k, v in report.items() if k.startswith(prefix)]:
-            lines.append("  ".join(shown))
+        shown = {name: value for name, value in report.items() if name.startswith(prefix)}
+        if any(value is not None for value in shown.values()):
+            lines.append("  ".join(f"{name} {_figure(value)}" for name, value in shown.items()))
     if "voc_mAP" in report:
         lines.append(f"mAP {_figure(report['voc_mAP'])} ({report['voc_protocol']})")
     titles = {"AP": "per_class", "mask AP": "mask_per_class", "VOC AP": "voc_per_class"}
@@ -31,7 +32,7 @@ def evaluation_table(report: dict[str, Any]) -> str:
         for name, value in report["per_class"].items()
         if value is not None
     ]
-    return "\n".join([*lines, "", *_aligned([["class", *columns], *rows])])
+    return "\n".join([*lines, "", *_aligned([["class", *columns], *rows])] if rows else lines)
 
 
 def audit_table(report: dict[str, Any]) -> str:
@@ -59,10 +60,10 @@ def summary_table(report: dict[str, Any]) -> str:
     height, width = report["image_size"]
     lines = [
         f"{height}x{width}, {report['num_classes']} classes; FLOPs are multiply-adds",
-        f"{'part':<12}{'parameters':>12}{'GFLOPs':>10}",
+        f"{'part':<14}{'parameters':>12}{'GFLOPs':>10}",
     ]
     for part, counts in {**report["parts"], "total": report}.items():
-        lines.append(f"{part:<12}{counts['parameters']:>12,}{counts['flops'] / 1e9:>10.3f}")
+        lines.append(f"{part:<14}{counts['parameters']:>12,}{counts['flops'] / 1e9:>10.3f}")
     if "fps" in report:
         lines.append(
             f"{report['fps']:.1f} FPS with NMS; the neck alone takes "

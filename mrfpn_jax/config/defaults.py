@@ -7,7 +7,7 @@ from ml_collections import ConfigDict, FieldReference
 from ml_collections.config_dict import placeholder
 
 from mrfpn_jax.config.follows import Follows, from_table
-from mrfpn_jax.config.parts import HEADS, NECKS, is_resnet
+from mrfpn_jax.config.parts import HEADS, NECKS, anchor_scale, is_resnet
 
 # Backbone, image size, neck width, neck cells and head depth of D0 to D7.
 _COMPOUND_SCALING = (
@@ -86,6 +86,9 @@ def efficientdet(size: int) -> ConfigDict:
                 "attention": of_neck("attention", str),
                 "attention_groups": _any_type(64),
                 "extra_from": of_head("extra_from", str),
+                "top_down": True,
+                "laterals": True,
+                "level": placeholder(int),
                 "module": placeholder(object),
                 "options": {},
             },
@@ -94,7 +97,7 @@ def efficientdet(size: int) -> ConfigDict:
                 "depth": head_depth,
                 "output_init": of_head("output_init", str),
                 "group_norm": of_head("group_norm", bool),
-                "anchor_scale": of_head("anchor_scale", float),
+                "anchor_scale": Follows(float, anchor_scale, head, neck),
                 "anchor_octaves": of_head("anchor_octaves", int),
                 "anchor_shapes": of_head("anchor_shapes", tuple),
                 "centre_radius": of_head("centre_radius", float),
@@ -103,6 +106,9 @@ def efficientdet(size: int) -> ConfigDict:
                 "focal_gamma": of_head("focal_gamma", float),
                 "box_loss": of_head("box_loss", str),
                 "box_weight": of_head("box_weight", float),
+                "rpn_samples": 256,
+                "train_proposals": 1000,
+                "roi_samples": 512,
                 "like_torchvision": False,
             },
         },
@@ -132,6 +138,7 @@ def efficientdet(size: int) -> ConfigDict:
             "nms_iou": of_head("nms_iou", float),
             "min_score": of_head("min_score", float),
             "max_detections": placeholder(int),
+            "proposals": placeholder(int),
             "scorer": "hotcoco",
             "voc_metric": placeholder(str),
         },
@@ -149,8 +156,8 @@ def mrfpn(size: int) -> ConfigDict:
     return config
 
 
-def one_stage(head: str, backbone: str, neck: str) -> ConfigDict:
-    """A detector on COCO at 800/1333, on the usual schedule: 90,000 steps of 16 images."""
+def one_x(head: str, backbone: str, neck: str) -> ConfigDict:
+    """A detector on COCO at 800/1333, on the "1x" schedule: 90,000 steps of 16 images."""
     config = efficientdet(0)
     config.data.image_size = "800/1333"
     config.model.backbone = backbone
@@ -162,9 +169,17 @@ def one_stage(head: str, backbone: str, neck: str) -> ConfigDict:
     return _for_steps(config, 90_000)
 
 
+def two_stage(head: str, backbone: str, neck: str) -> ConfigDict:
+    """The same schedule at twice the rate, with short sides from 640 to 800."""
+    config = one_x(head, backbone, neck)
+    config.data.scale_range = (0.8, 1.0)
+    config.train.sgd_rate_at_16 = 0.02
+    return config
+
+
 def mgfpn_paper(head: str, backbone: str, neck: str) -> ConfigDict:
     """A one-stage row of the MGFPN paper's Table 1, with its schedule."""
-    config = one_stage(head, backbone, neck)
+    config = one_x(head, backbone, neck)
     if backbone == "resnet50":
         config.train.update(batch_size=8, sgd_rate_at_16=0.02)
     elif is_resnet(backbone):

@@ -9,7 +9,7 @@ import math
 from ml_collections import ConfigDict
 
 from mrfpn_jax.config.keys import fill_unset
-from mrfpn_jax.config.parts import CENTRED_HEADS
+from mrfpn_jax.config.parts import CENTRED_HEADS, finest_level
 
 SHORT_RUN_STEPS = 10_000
 COCO_DETECTIONS = 100
@@ -19,7 +19,6 @@ LONG_RUN_MODEL = {
     "model.head.output_init": "fan_in",
     "eval.max_detections": COCO_DETECTIONS,
 }
-_FINEST_STRIDE = 8
 
 
 def derive_length(config: ConfigDict, images: int) -> None:
@@ -62,9 +61,8 @@ def detections_for(objects: int) -> int:
 
 def smallest_object_side(config: ConfigDict) -> float:
     """In canvas pixels. A smaller square may hold no cell's centre, or match no anchor well."""
-    if config.model.head.name in CENTRED_HEADS:
-        return _FINEST_STRIDE
-    return config.model.head.anchor_scale * _FINEST_STRIDE / math.sqrt(2)
+    head, stride = config.model.head, 2 ** finest_level(config)
+    return stride if head.name in CENTRED_HEADS else head.anchor_scale * stride / math.sqrt(2)
 
 
 def _ramp(value: float, start: float, end: float) -> float:

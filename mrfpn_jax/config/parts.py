@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from ml_collections import ConfigDict
+
 # timm's name for each backbone, and the tag of the weights that `pretrained=True` takes.
 BACKBONES = {
     **{f"efficientnet_b{size}": f"tf_efficientnet_b{size}.ns_jft_in1k" for size in range(7)},
@@ -19,6 +21,7 @@ NECKS: dict[str, dict[str, Any]] = {
     "fpn": _PLAIN_NECK,
     "mgfpn": _PLAIN_NECK | {"mgconv": True, "attention": "add"},
 }
+BIFPN_NECKS, FPN_NECKS = ("bifpn", "mrfpn"), ("fpn", "mgfpn")
 
 _RETINANET: dict[str, Any] = {
     "output_init": "small",
@@ -45,6 +48,7 @@ _FCOS = _RETINANET | {
     "extra_from": "neck",
     "nms_iou": 0.6,
 }
+TWO_STAGE_HEADS = ("rpn", "faster_rcnn", "mask_rcnn")
 HEADS: dict[str, dict[str, Any]] = {
     "efficientdet": _RETINANET
     | {
@@ -60,9 +64,28 @@ HEADS: dict[str, dict[str, Any]] = {
     "fcos": _FCOS,
     "fcos_improved": _FCOS | {"centre_radius": 1.5, "distances": "relu", "box_loss": "giou"},
     "atss": _FCOS | {"anchor_scale": 8.0, "box_loss": "giou", "box_weight": 2.0},
+    **dict.fromkeys(TWO_STAGE_HEADS, _RETINANET | {"anchor_octaves": 1, "extra_from": "subsample"}),
 }
 FCOS_HEADS = ("fcos", "fcos_improved")
 CENTRED_HEADS = (*FCOS_HEADS, "atss")
+
+
+def finest_level(config: ConfigDict) -> int:
+    return _finest_level(config.model.head.name, config.model.neck.name)
+
+
+def _finest_level(head: str, neck: str) -> int:
+    return 2 if head in TWO_STAGE_HEADS and neck not in BIFPN_NECKS else 3
+
+
+def anchor_scale(head: str, neck: str) -> float:
+    """The table's is for a pyramid that starts at level 3. The smallest anchor keeps its size."""
+    return HEADS.get(head, _RETINANET)["anchor_scale"] * 2 ** (3 - _finest_level(head, neck))
+
+
+def scored_on(config: ConfigDict) -> str:
+    """As the detector will declare, for what comes before JAX is imported."""
+    return {"rpn": "proposals", "mask_rcnn": "masks"}.get(config.model.head.name, "boxes")
 
 
 def is_resnet(backbone: str) -> bool:

@@ -12,7 +12,17 @@ from mrfpn_jax.config.defaults import efficientdet
 from mrfpn_jax.config.image_size import checked_image_size
 from mrfpn_jax.config.keys import PATH_KEYS, as_tuples, assign, flatten
 from mrfpn_jax.config.own_neck import is_storable
-from mrfpn_jax.config.parts import BACKBONES, CENTRED_HEADS, FCOS_HEADS, HEADS, NECKS, is_resnet
+from mrfpn_jax.config.parts import (
+    BACKBONES,
+    BIFPN_NECKS,
+    CENTRED_HEADS,
+    FCOS_HEADS,
+    FPN_NECKS,
+    HEADS,
+    NECKS,
+    TWO_STAGE_HEADS,
+    is_resnet,
+)
 from mrfpn_jax.errors import UserError, some_of
 
 _CHOICES = {
@@ -24,10 +34,10 @@ _CHOICES = {
     "model.neck.pooling": ("none", "max", "avg", "avg+max"),
     "model.neck.residual_from": ("backbone", "neck"),
     "model.neck.attention": ("none", "add", "gate"),
-    "model.neck.extra_from": ("backbone", "neck"),
+    "model.neck.extra_from": ("backbone", "neck", "subsample"),
     "model.head.name": tuple(HEADS),
     "model.head.distances": ("exp", "relu"),
-    "model.head.box_loss": ("huber", "l1", "iou", "giou"),
+    "model.head.box_loss": ("huber", "l1", "smooth_l1", "iou", "giou"),
     "train.schedule": ("cosine", "steps"),
     "model.head.output_init": ("fan_in", "small"),
     "train.optimizer": ("sgd", "adamw"),
@@ -62,8 +72,11 @@ _RULES: tuple[tuple[str, Callable[[Any], bool], str], ...] = (
         "data.max_objects data.threads model.num_classes model.neck.width model.head.anchor_scale "
         "model.head.anchor_octaves train.batch_size train.epochs train.steps train.learning_rate "
         "train.log_every train.checkpoint_every train.keep_checkpoints eval.batch_size "
-        "eval.max_detections train.accumulate train.sgd_rate_at_16",
+        "eval.max_detections train.accumulate train.sgd_rate_at_16 eval.proposals "
+        "model.head.train_proposals",
     ),
+    ("4 or more", lambda value: value >= 4, "model.head.rpn_samples model.head.roi_samples"),
+    ("from 2 to 5", lambda value: 2 <= value <= 5, "model.neck.level"),
     (
         "0 or more",
         lambda value: 0 <= value < math.inf,
@@ -164,7 +177,7 @@ def _check_neck(neck: ConfigDict) -> None:
 
 def _check_combinations(config: ConfigDict) -> None:
     model, neck, head, train = config.model, config.model.neck, config.model.head, config.train
-    is_fpn, is_bifpn = neck.name in ("fpn", "mgfpn"), neck.name in ("bifpn", "mrfpn")
+    is_fpn, is_bifpn = neck.name in FPN_NECKS, neck.name in BIFPN_NECKS
     one_anchor = head.anchor_octaves * len(head.anchor_shapes) == 1
     cell_anchor = one_anchor and (head.anchor_scale, *head.anchor_shapes[0]) == (1, 1, 1)
     faults = (
@@ -179,6 +192,18 @@ def _check_combinations(config: ConfigDict) -> None:
         (
             is_bifpn and (neck.mgconv or neck.attention != "none"),
             f"model.neck.mgconv and model.neck.attention are for fpn and mgfpn, not {neck.name}.",
+        ),
+        (
+            not is_fpn and (neck.level or not neck.top_down or not neck.laterals),
+            f"model.neck.level, .top_down and .laterals are for fpn and mgfpn, not {neck.name}.",
+        ),
+        (
+            not (neck.top_down or neck.laterals),
+            "A pyramid needs model.neck.top_down or model.neck.laterals.",
+        ),
+        (
+            neck.level and head.name not in TWO_STAGE_HEADS,
+            f"model.neck.level is for {', '.join(TWO_STAGE_HEADS)}, not {head.name}.",
         ),
         (
             is_fpn and neck.mgconv and neck.width < 4,
@@ -201,8 +226,8 @@ def _check_combinations(config: ConfigDict) -> None:
             f"model.head.centre_radius is for FCOS, not {head.name}.",
         ),
         (
-            head.like_torchvision and head.name not in (*FCOS_HEADS, "retinanet"),
-            f"model.head.like_torchvision is for FCOS and RetinaNet, not {head.name}.",
+            head.like_torchvision and head.name in ("efficientdet", "atss"),
+            f"model.head.like_torchvision is not for {head.name}, which torchvision lacks.",
         ),
         (
             is_resnet(model.backbone) and (model.stochastic_depth or model.padding == "same"),

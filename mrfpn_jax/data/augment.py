@@ -1,4 +1,4 @@
-"""Placing a picture, its boxes and its masks on a canvas of fixed size."""
+"""Placing a picture and its boxes on a canvas of fixed size."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,6 +18,11 @@ class Placement(NamedTuple):
     size: tuple[int, int]
     offset: tuple[int, int] = (0, 0)
     flip: bool = False
+
+    def mapping(self, picture: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+        """The scale and shift that take a point (x, y) of the picture to the canvas."""
+        scale = np.divide(self.size, picture)[::-1] * (-1 if self.flip else 1, 1)
+        return scale, np.subtract((self.flip * self.size[1], 0), self.offset[::-1])
 
 
 def fit(picture: tuple[int, ...], canvas: tuple[int, int], zoom: float = 1.0) -> Placement:
@@ -57,18 +62,11 @@ def place_image(
     return placed, np.array(image.shape[:2], np.int32)
 
 
-def place_mask(mask: np.ndarray, placement: Placement, canvas: tuple[int, int]) -> np.ndarray:
-    """[H, W] bool on the canvas, from a mask of 0 and 1 over the whole picture."""
-    return place_image(mask * np.uint8(255), placement, canvas)[0] > 127
-
-
 def place_boxes(
     boxes: np.ndarray, picture: tuple[int, ...], placement: Placement, canvas: tuple[int, int]
 ) -> tuple[np.ndarray, np.ndarray]:
     """The boxes in canvas pixels, clipped to the picture, and which of them still show."""
-    size, offset = np.array(placement.size[::-1]), np.array(placement.offset[::-1])
-    corners = boxes.reshape(-1, 2, 2) * size / (picture[1], picture[0])
-    if placement.flip:
-        corners[:, :, 0] = size[0] - corners[:, ::-1, 0]
-    corners = np.clip(corners - offset, 0, np.minimum(size - offset, canvas[::-1]))
+    scale, shift = placement.mapping(picture)
+    shown = np.minimum(np.subtract(placement.size, placement.offset), canvas)
+    corners = np.sort(boxes.reshape(-1, 2, 2) * scale + shift, 1).clip(0, shown[::-1])
     return corners.reshape(-1, 4), (corners[:, 1] - corners[:, 0] > _MIN_SIDE).all(1)

@@ -61,6 +61,7 @@ _MESSAGES = {
         "few_detections": "images have more objects than eval.max_detections lets the model find",
         "damaged_image": "images end as they should but cannot be decoded; a run skips them",
         "bad_mask": "masks cannot be read; their boxes are used",
+        "no_mask": "objects have no mask, and count for boxes alone",
         "source": "about the source",
     },
 }

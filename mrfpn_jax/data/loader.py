@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import grain
 import numpy as np
 
+from mrfpn_jax import mask_patches
 from mrfpn_jax.config.image_size import ImageSize
 from mrfpn_jax.data import masks
 from mrfpn_jax.data.augment import (
@@ -16,13 +17,12 @@ from mrfpn_jax.data.augment import (
     fit,
     place_boxes,
     place_image,
-    place_mask,
 )
 from mrfpn_jax.data.canvases import Canvas, canvases, choose
 from mrfpn_jax.data.images import Unreadable, load_image, upright_size
-from mrfpn_jax.data.orientation import turn_boxes, turn_pixels
+from mrfpn_jax.data.orientation import turn_boxes
 from mrfpn_jax.data.plan import Draw
-from mrfpn_jax.data.records import Objects, Split
+from mrfpn_jax.data.records import NO_MASK, Objects, Split
 from mrfpn_jax.data.reduced import ReducedPhotos
 from mrfpn_jax.data.unreadable import UnreadableImages
 from mrfpn_jax.structures import Batch
@@ -65,22 +65,43 @@ class TrainingImages:
 
     def mask(self, draw: Draw, augmented: Augmented, row: int) -> np.ndarray:
         """[H, W] bool: the mask of one of the draw's objects, on its canvas."""
-        split = self._split
-        segmentation = split.read_mask(augmented.objects.masks[row])
-        pixels = masks.to_pixels(masks.to_rle(segmentation, split.sizes[draw.image]))
-        return place_mask(
-            turn_pixels(pixels, split.turns[draw.image]), augmented.placement, draw.canvas.shape
+        shown = self._drawn(draw, augmented, row, 0, 1, tuple(augmented.size))
+        return np.pad(shown, [(0, spare) for spare in draw.canvas.shape - augmented.size])
+
+    def patches(self, draw: Draw, augmented: Augmented, boxes: np.ndarray) -> np.ndarray:
+        """The masks as a batch holds them, for the objects' padded `boxes`."""
+        shape, (starts, pixels) = (mask_patches.SIDE,) * 2, mask_patches.frames(boxes)
+        packed = np.zeros((len(boxes), shape[0], shape[1] // 8), np.uint8)
+        for row in np.flatnonzero(augmented.objects.masks != NO_MASK).tolist():
+            # The audit has made sure that damaged masks are few.
+            with suppress(ValueError):
+                patch = self._drawn(draw, augmented, row, starts[row], pixels[row], shape)
+                packed[row] = np.packbits(patch, -1)
+        return packed
+
+    def _drawn(
+        self, draw: Draw, augmented: Augmented, row: int, start: Any, pixel: Any, shape: Any
+    ) -> np.ndarray:
+        """From `start` on the canvas, in steps of `pixel`."""
+        split, position = self._split, draw.image
+        scale, shift = augmented.placement.mapping(upright_size(split, position))
+        labelled = split.read_mask(augmented.objects.masks[row]), split.sizes[position]
+        return masks.drawn(
+            *labelled, split.turns[position], scale / pixel, (shift - start) / pixel, shape
         )
 
-    def examples(self, draws: grain.MapDataset[Draw], max_objects: int) -> grain.MapDataset[Batch]:
+    def examples(
+        self, draws: grain.MapDataset[Draw], max_objects: int, with_masks: bool = False
+    ) -> grain.MapDataset[Batch]:
         """Each is a `Batch` without the leading axis."""
 
         def example(draw: Draw) -> Batch:
-            image, size, objects, _ = self.augmented(draw)
+            image, size, objects, _ = augmented = self.augmented(draw)
             valid = np.arange(max_objects) < len(objects.boxes)
             boxes, labels = np.zeros((max_objects, 4), np.float32), np.zeros(max_objects, np.int32)
             boxes[valid], labels[valid] = objects.boxes, objects.labels
-            return Batch(image, size, boxes, labels, valid)
+            patches = self.patches(draw, augmented, boxes) if with_masks else None
+            return Batch(image, size, boxes, labels, valid, patches)
 
         return draws.map(example)
 

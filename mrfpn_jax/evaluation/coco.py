@@ -3,6 +3,7 @@
 import contextlib
 import io
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,19 +15,37 @@ from mrfpn_jax.errors import UserError
 from mrfpn_jax.evaluation.results import Results, to_xywh
 
 METRICS = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
+_PROPOSAL_CAPS = [1, 10, 100, 1000]
 Columns = dict[str, Any]  # annotations, by COCO's keys
 
 
 def score_coco(
-    results: Results,
-    split: Split,
-    scorer: str = "hotcoco",
-    found_masks: Sequence[masks.Rle] | None = None,
+    results: Results, split: Split, scorer: str = "hotcoco", kind: str = "bbox"
 ) -> dict[str, Any]:
     """The twelve figures and `per_class` AP, as fractions; None where there is no object.
 
-    With `found_masks`, one for each result, they are the figures for masks.
+    With the `kind` "segm", they are the figures for masks.
     """
+    # COCO counts 100 detections of a class in an image, which cannot find more objects than that.
+    objects = split.objects
+    pairs = (objects.image * len(split.classes) + objects.labels)[~objects.crowd]
+    cap = detections_for(np.unique(pairs, return_counts=True)[1].max(initial=0))
+    return _score(results, split, scorer, kind, sorted({1, 10, COCO_DETECTIONS, cap}))
+
+
+def score_proposals(results: Results, split: Split, scorer: str = "hotcoco") -> dict[str, Any]:
+    """Recall whatever the class: at 100 and 1,000 proposals, and by size at 1,000."""
+    objects = split.objects._replace(labels=np.zeros_like(split.objects.labels))
+    results = results._replace(labels=np.zeros_like(results.labels))
+    split = replace(split, classes=("object",), objects=objects)
+    figures = _score(results, split, scorer, "bbox", _PROPOSAL_CAPS)
+    recalls = {name: value for name, value in figures.items() if name.startswith("AR")}
+    return {**dict.fromkeys(METRICS[:6]), **recalls, "per_class": {}}
+
+
+def _score(
+    results: Results, split: Split, scorer: str, kind: str, caps: list[int]
+) -> dict[str, Any]:
     objects = split.objects
     # pycocotools breaks ties in score by image id, so our numbers keep the order of the ids.
     number = np.argsort(np.argsort(np.array(split.image_ids)))
@@ -45,16 +64,12 @@ def score_coco(
         "area": boxes[:, 2] * boxes[:, 3],
         "score": results.scores,
     }
-    if found_masks is not None:
+    if kind == "segm":
         truth["segmentation"] = _true_masks(split)
         truth["area"] = np.where(objects.masks == NO_MASK, -1, truth["area"])
-        found["segmentation"] = list(found_masks)
-        found["area"] = np.array(list(map(masks.area, found_masks)))
+        found["segmentation"] = list(results.masks)
+        found["area"] = np.array(list(map(masks.area, results.masks)))
 
-    # COCO counts 100 detections of a class in an image, which cannot find more objects than that.
-    pairs = (objects.image * len(split.classes) + objects.labels)[~objects.crowd]
-    cap = detections_for(np.unique(pairs, return_counts=True)[1].max(initial=0))
-    caps = sorted({1, 10, COCO_DETECTIONS, cap})
     frame = {
         "images": [
             {"id": key, "height": height, "width": width}
@@ -63,9 +78,7 @@ def score_coco(
         "categories": [{"id": label, "name": str(label)} for label in range(len(split.classes))],
     }
     with contextlib.redirect_stdout(io.StringIO()):
-        evaluation = _SCORERS[scorer](
-            frame, truth, found, "bbox" if found_masks is None else "segm"
-        )
+        evaluation = _SCORERS[scorer](frame, truth, found, kind)
         evaluation.params.maxDets = caps
         evaluation.evaluate()
         evaluation.accumulate()

@@ -1,5 +1,7 @@
 """One evaluator for every detector: detect, score, write."""
 
+from dataclasses import replace
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +11,17 @@ from jax.sharding import PartitionSpec
 from ml_collections import ConfigDict
 
 from mrfpn_jax.console import progress
+from mrfpn_jax.data.audit.outlines import check_masks
+from mrfpn_jax.data.findings import tell
 from mrfpn_jax.data.loader import batches, evaluation_examples
-from mrfpn_jax.data.orientation import INVERSE, turn_boxes
+from mrfpn_jax.data.orientation import INVERSE, turn_boxes, turn_pixels, turn_sizes
 from mrfpn_jax.data.records import Split
 from mrfpn_jax.devices import BATCH_AXIS, Devices
 from mrfpn_jax.evaluation.coco import METRICS
+from mrfpn_jax.evaluation.pasting import pasted
 from mrfpn_jax.evaluation.results import Results, coco_results, write_voc_submission
 from mrfpn_jax.evaluation.scores import scores
-from mrfpn_jax.files import write_json
+from mrfpn_jax.files import write_atomically, write_json
 from mrfpn_jax.models.detectors.base import Detector
 from mrfpn_jax.structures import Detections, Tensor, Tree
 
@@ -24,6 +29,11 @@ EVAL_FILE, DETECTIONS_FILE, SUBMISSION_FILE = "eval.json", "detections.json", "v
 # Boxes are rounded to this many steps a pixel, which JSON holds exactly: what we score is
 # what we write.
 _PIXEL_STEPS = 128
+_HEADLINES = {
+    "boxes": ("AP", "AP50"),
+    "masks": ("mask_AP", "AP", "AP50"),
+    "proposals": ("AR100", "AR1000"),
+}
 
 
 def jit_detect(detector: Detector, devices: Devices) -> Any:
@@ -57,45 +67,63 @@ class Evaluator:
         # A class that the split has no id for can be neither scored nor written.
         ids = (split.class_ids or ())[:class_count]
         self._reported = [label for label, class_id in enumerate(ids) if class_id is not None]
+        self._as_proposals, self._truth = detector.scored_on == "proposals", split
+        self._headlines = _HEADLINES[detector.scored_on]
+        if self._as_proposals:
+            self._reported = [0]
+        if detector.scored_on == "masks":
+            # A damaged mask must not surface only once a run has ended.
+            self._truth = check_masks(replace(split, findings=()))
+            tell(self._truth.findings)
+
+    def headline(self, report: dict[str, Any]) -> dict[str, float]:
+        """The report's main figures, if it has any. The first tells which weights are best."""
+        return {name: report[name] for name in self._headlines if report.get(name) is not None}
 
     def detect(self, variables: Tree) -> tuple[Results, np.ndarray]:
         """The detections, and which images could be read. The others are not scored."""
         data, count = self._config.data, len(self.split)
         examples = evaluation_examples(self.split, data.image_size, self._batch_size)
-        outputs: list[tuple[Detections, Tensor, Tensor]] = []
+        parts, readable = [], np.zeros(count, bool)
         variables = self._devices.replicate(variables)
         with (
             self._devices.reusing_memory(),
             batches(examples, self._batch_size, self._devices.shard, data.threads) as stream,
             progress(desc="Evaluating", total=count, unit="image", leave=False) as bar,
         ):
-            for images, sizes, positions in stream:
-                outputs.append((self._detect(variables, images, sizes), sizes, positions))
-                # Fetch the batch before, while the device works on this one.
-                outputs[-2:-1] = jax.device_get(outputs[-2:-1])
-                bar.update(int((np.asarray(positions) >= 0).sum()))
-        found, sizes, positions = jax.tree.map(lambda *parts: np.concatenate(parts), *outputs)
-        in_order = np.argsort(positions)[-count:]
-        found, sizes = jax.tree.map(lambda x: x[in_order], (found, sizes))
-        readable = sizes.all(1)
-        kept = found.valid & np.isin(found.labels, self._reported) & readable[:, None]
-        image, turns = np.nonzero(kept)[0], self.split.turns
-        upright = self.split.upright_sizes[image]
-        boxes = found.boxes[kept] * np.tile((upright / sizes[image])[:, ::-1], 2)
-        boxes = turn_boxes(boxes, upright, INVERSE[turns[image]])
-        results = Results(
-            image=image,
-            boxes=np.round(boxes * _PIXEL_STEPS) / _PIXEL_STEPS,
-            scores=found.scores[kept].astype(np.float64).round(7),
-            labels=found.labels[kept],
+            started = ((self._detect(variables, *batch[:2]), *batch[1:]) for batch in stream)
+            # A batch is fetched while the device works on the next.
+            for outputs, _ in pairwise(chain(started, [None])):
+                found, sizes, positions = jax.device_get(outputs)
+                readable[positions[sizes.all(1)]] = True
+                parts.append(self._in_labelled_frames(found, sizes, positions))
+                bar.update(int((positions >= 0).sum()))
+        results = jax.tree.map(lambda *columns: np.concatenate(columns), *parts)
+        return results.where(np.argsort(results.image, kind="stable")), readable
+
+    def _in_labelled_frames(self, found: Detections, sizes: Tensor, positions: Tensor) -> Results:
+        kept = found.valid & np.isin(found.labels, self._reported) & sizes.all(1, keepdims=True)
+        rows = np.nonzero(kept)[0]
+        image, labelled = positions[rows], self.split.sizes[positions[rows]]
+        upright, back = (
+            turn_sizes(labelled, self.split.turns[image]),
+            INVERSE[self.split.turns[image]],
         )
-        return results, readable
+        boxes = found.boxes[kept] * np.tile((upright / sizes[rows])[:, ::-1], 2)
+        boxes = np.round(turn_boxes(boxes, upright, back) * _PIXEL_STEPS) / _PIXEL_STEPS
+        results = Results(
+            image, boxes, found.scores[kept].astype(float).round(7), found.labels[kept]
+        )
+        if found.masks is None:
+            return results
+        masks = map(pasted, map(turn_pixels, found.masks[kept], back), boxes, labelled)
+        return results._replace(masks=np.array(list(masks), object))
 
     def score(
         self, results: Results, readable: np.ndarray, step: int, weights: str, trained_on: int = 0
     ) -> dict[str, Any]:
         """The contents of `eval.json`. `trained_on` counts the images that the model has seen."""
-        split = self.split.keeping(readable)
+        split = self._truth.keeping(readable)
         results = results._replace(image=(np.cumsum(readable) - 1)[results.image])
         report = {
             "step": step,
@@ -108,12 +136,15 @@ class Evaluator:
             "labelled": split.labelled,
         }
         if not split.labelled:
-            submission = {"submission": SUBMISSION_FILE} if split.voc_year else {}
+            submission = (
+                {"submission": SUBMISSION_FILE} if split.voc_year and not self._as_proposals else {}
+            )
             return {**report, **dict.fromkeys(METRICS), "per_class": {}, **submission}
-        return report | scores(results, split, self._config.eval)
+        return report | scores(results, split, self._config.eval, self._as_proposals)
 
     def write(self, results: Results, report: dict[str, Any], folder: Path) -> None:
-        write_json(folder / DETECTIONS_FILE, coco_results(results, self.split), indent=None)
+        split = replace(self.split, class_ids=(1,)) if self._as_proposals else self.split
+        write_atomically(folder / DETECTIONS_FILE, *coco_results(results, split))
         if "submission" in report:
             write_voc_submission(results, self.split, folder / SUBMISSION_FILE)
         write_json(folder / EVAL_FILE, report)

@@ -1,7 +1,9 @@
 """A split's detections, and the files that they are written as."""
 
 import io
+import json
 import tarfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -11,6 +13,8 @@ import numpy as np
 from mrfpn_jax.data.records import Split
 from mrfpn_jax.files import write_atomically
 
+_RESULTS_AT_A_TIME = 50_000
+
 
 class Results(NamedTuple):
     """Every detection in a split, in its images' original pixels."""
@@ -19,9 +23,10 @@ class Results(NamedTuple):
     boxes: np.ndarray  # [D, 4]
     scores: np.ndarray  # [D]
     labels: np.ndarray  # [D] positions in the split's classes
+    masks: Any = None  # [D] of RLE, if there are any
 
-    def where(self, index: np.ndarray) -> "Results":
-        return Results(*(column[index] for column in self))
+    def where(self, index: np.ndarray | slice) -> "Results":
+        return Results(*(column[index] for column in self if column is not None))
 
 
 def to_xywh(boxes: np.ndarray) -> np.ndarray:
@@ -32,19 +37,22 @@ def to_xywh(boxes: np.ndarray) -> np.ndarray:
     return np.concatenate([start, np.where(start + written == end, written, end - start)], 1)
 
 
-def coco_results(results: Results, split: Split) -> list[dict[str, Any]]:
-    """COCO's result format, with the source's own ids."""
+def coco_results(results: Results, split: Split) -> Iterator[bytes]:
+    """COCO's result format, with the source's own ids. In pieces, since there may be millions."""
     assert split.class_ids is not None, "with_classes gives every split ids"
-    columns = (results.image, to_xywh(results.boxes), results.scores, results.labels)
-    return [
-        {
-            "image_id": split.image_ids[image],
-            "category_id": split.class_ids[label],
-            "bbox": box,
-            "score": score,
+    yield b"["
+    for start in range(0, len(results.image), _RESULTS_AT_A_TIME):
+        part = results.where(slice(start, start + _RESULTS_AT_A_TIME))
+        columns = {
+            "image_id": [split.image_ids[image] for image in part.image.tolist()],
+            "category_id": [split.class_ids[label] for label in part.labels.tolist()],
+            "bbox": to_xywh(part.boxes).tolist(),
+            "score": part.scores.tolist(),
+            **({} if part.masks is None else {"segmentation": part.masks}),
         }
-        for image, box, score, label in zip(*(column.tolist() for column in columns), strict=True)
-    ]
+        rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        yield (b", " if start else b"") + json.dumps(rows, allow_nan=False).encode()[1:-1]
+    yield b"]\n"
 
 
 def write_voc_submission(results: Results, split: Split, path: Path) -> None:

@@ -56,10 +56,7 @@ def image_index(split: Split) -> IdIndex:
     return index
 
 
-def to_results(
-    detections: list[Detection], split: Split, file: str
-) -> tuple[Results, list[masks.Rle] | None]:
-    """With the detections' masks, if they have any."""
+def to_results(detections: list[Detection], split: Split, file: str) -> Results:
     index, count = image_index(split), len(detections)
     image = np.fromiter((index[found.image_id] for found in detections), np.int64, count)
     for n in np.flatnonzero(image == -1).tolist():
@@ -87,7 +84,8 @@ def to_results(
     if len(bad := kept[~np.isfinite(corners[kept].sum(1) + scores[kept])]):
         raise UserError(f"{file}: detection {bad[0]} needs a score, and a bbox of four numbers.")
     corners[:, 2:] += corners[:, :2]
-    return Results(image, corners, scores, labels).where(kept), found_masks
+    results = Results(image, corners, scores, labels).where(kept)
+    return results if found_masks is None else results._replace(masks=np.array(found_masks))
 
 
 def _mask(found: Detection, place: int, size: tuple[int, ...], file: str) -> masks.Rle:

@@ -9,13 +9,15 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from ml_collections import ConfigDict
 
-from mrfpn_jax.config.parts import FCOS_HEADS, NECKS
+from mrfpn_jax.config.parts import BIFPN_NECKS, FCOS_HEADS, NECKS, finest_level
 from mrfpn_jax.models.backbones.base import Backbone
 from mrfpn_jax.models.backbones.efficientnet import SCALING, EfficientNet, MobileNetV2
 from mrfpn_jax.models.backbones.resnet import LAYOUTS, ResNet
 from mrfpn_jax.models.detectors.anchored import EfficientDet, RetinaNet
 from mrfpn_jax.models.detectors.centred import ATSS, FCOS
-from mrfpn_jax.models.detectors.one_stage import OneStage
+from mrfpn_jax.models.detectors.proposing import RPN
+from mrfpn_jax.models.detectors.pyramidal import Pyramidal
+from mrfpn_jax.models.detectors.two_stage import FasterRCNN, MaskRCNN
 from mrfpn_jax.models.heads.dense import DenseHead
 from mrfpn_jax.models.heads.separable import SeparableHead
 from mrfpn_jax.models.layers import BatchNorm, Norm
@@ -26,51 +28,51 @@ from mrfpn_jax.ops.anchors import Anchors, Layout
 # Backbones trained in TensorFlow pad "same" and those trained in PyTorch do not;
 # each has its framework's epsilon.
 _BACKBONE_EPSILON = {"same": 1e-3, "symmetric": 1e-5}
-_DETECTORS: dict[str, tuple[type[OneStage], Layout]] = {
+_DETECTORS: dict[str, tuple[type[Pyramidal], Layout]] = {
     "efficientdet": (EfficientDet, "stretched"),
     "retinanet": (RetinaNet, "corner"),
     "atss": (ATSS, "centred"),
     **dict.fromkeys(FCOS_HEADS, (FCOS, "centred")),
+    "rpn": (RPN, "corner"),
+    "faster_rcnn": (FasterRCNN, "corner"),
+    "mask_rcnn": (MaskRCNN, "corner"),
 }
+_RPN_LEVELS = 5
 
 
-def build_detector(config: ConfigDict, dtype: DTypeLike = jnp.float32) -> OneStage:
+def build_detector(config: ConfigDict, dtype: DTypeLike = jnp.float32) -> Pyramidal:
     model, head = config.model, config.model.head
     norm = partial(BatchNorm, momentum=model.bn_momentum)
     kind, layout = _DETECTORS[head.name]
     layout = "torchvision" if head.like_torchvision else layout
-    own: dict[str, Any] = {}
-    if kind is FCOS:
-        own = {"centre_radius": head.centre_radius, "distances": head.distances}
+    anchors = Anchors(head.anchor_scale, head.anchor_octaves, head.anchor_shapes, layout)
+    if level := model.neck.level:  # it takes the anchors of all the levels
+        scale = anchors.scale / 2 ** (level - finest_level(config))
+        anchors = dataclasses.replace(anchors, scale=scale, doublings=_RPN_LEVELS)
     if kind is EfficientDet:
         tower: Any = partial(SeparableHead, norm=norm)
     else:
         tower = partial(DenseHead, group_norm=head.group_norm)
-    return kind(
-        backbone=_backbone(model, norm),
-        neck=_neck(model, norm),
-        num_classes=model.num_classes,
-        tower=partial(tower, depth=head.depth, output_init=head.output_init),
-        anchors=Anchors(head.anchor_scale, head.anchor_octaves, head.anchor_shapes, layout),
-        focal_alpha=head.focal_alpha,
-        focal_gamma=head.focal_gamma,
-        box_loss=head.box_loss,
-        box_weight=head.box_weight,
-        like_torchvision=head.like_torchvision,
-        nms=config.eval.nms,
-        nms_iou=config.eval.nms_iou,
-        min_score=config.eval.min_score,
-        max_detections=config.eval.max_detections,
-        pixel_mean=model.pixel_mean,
-        pixel_std=model.pixel_std,
-        dtype=dtype,
-        **own,
-    )
+    parts = {
+        "backbone": _backbone(model, norm, finest_level(config)),
+        "neck": _neck(model, norm),
+        "tower": partial(tower, depth=head.depth, output_init=head.output_init),
+        "anchors": anchors,
+        "dtype": dtype,
+    }
+    return _made(kind, {**model, **head, **config.eval, **parts})
 
 
-def _backbone(model: ConfigDict, norm: Norm) -> Backbone:
+def _made(module: Any, values: dict[str, Any]) -> Any:
+    """Each of the module's fields takes the value of its name."""
+    names = {field.name for field in dataclasses.fields(module)} - {"name"}
+    return module(**{name: value for name, value in values.items() if name in names})
+
+
+def _backbone(model: ConfigDict, norm: Norm, finest: int) -> Backbone:
     epsilon = _BACKBONE_EPSILON[model.padding] if model.bn_epsilon is None else model.bn_epsilon
     shared: dict[str, Any] = {
+        "levels": tuple(range(finest, 6)),
         "norm": partial(norm, epsilon=epsilon),
         "freeze_bn": model.freeze_bn,
         "frozen_stages": model.frozen_stages,
@@ -85,12 +87,8 @@ def _backbone(model: ConfigDict, norm: Norm) -> Backbone:
 
 
 def _neck(model: ConfigDict, norm: Norm) -> nn.Module:
-    """Each of the module's fields takes the config key of its name."""
     neck = model.neck
-    if neck.name in NECKS:
-        module = FPN if neck.name in ("fpn", "mgfpn") else MRFPN
-        values = {**neck, "padding": model.padding, "norm": norm}
-    else:
-        module, values = neck.module, {**neck.options, "width": neck.width}
-    names = {field.name for field in dataclasses.fields(module)} - {"name"}
-    return module(**{name: value for name, value in values.items() if name in names})
+    if neck.name not in NECKS:
+        return _made(neck.module, {**neck.options, "width": neck.width})
+    module = MRFPN if neck.name in BIFPN_NECKS else FPN
+    return _made(module, {**neck, "padding": model.padding, "norm": norm})

@@ -15,16 +15,20 @@ Layout = Literal["centred", "corner", "stretched", "torchvision"]
 
 @dataclass(frozen=True)
 class Anchors:
-    """At each cell, `octaves` sizes from `scale` strides upward, in each of `shapes`."""
+    """At each cell, sizes from `scale` strides upward, in each of `shapes`.
+
+    There are `octaves` sizes to each doubling. A lone level needs more `doublings` than one.
+    """
 
     scale: float = 4.0
     octaves: int = 3
     shapes: tuple[tuple[float, float], ...] = ((1, 1), (2**0.5, 2**-0.5), (2**-0.5, 2**0.5))
     layout: Layout = "stretched"
+    doublings: int = 1
 
     @property
     def per_cell(self) -> int:
-        return self.octaves * len(self.shapes)
+        return self.doublings * self.octaves * len(self.shapes)
 
     def by_level(
         self, image_size: tuple[int, ...], grids: Mapping[int, tuple[int, ...]]
@@ -35,7 +39,8 @@ class Anchors:
     def _boxes(self, image_size: tuple[int, ...], level: int, grid: tuple[int, ...]) -> np.ndarray:
         spacing = np.divide(image_size, grid)[::-1]
         stride = spacing if self.layout == "stretched" else np.full(2, 2.0**level)
-        sides = self.scale * 2 ** (np.arange(self.octaves) / self.octaves)[:, None, None] * stride
+        powers = np.arange(self.doublings * self.octaves) / self.octaves
+        sides = self.scale * 2 ** powers[:, None, None] * stride
         cells = np.stack(np.meshgrid(np.arange(grid[1]), np.arange(grid[0])), -1)[:, :, None]
         if self.layout == "torchvision":
             centres, half = cells * np.floor(spacing), np.round(np.floor(sides) * self.shapes / 2)

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from mrfpn_jax.ops.boxes import area, centres, iou, margins
+from mrfpn_jax.ops.slots import slots_in_use
 
 _OBJECTS_AT_A_TIME = 8
 _ABOVE_ANY_IOU = 2.0
@@ -55,24 +56,24 @@ def match(rule: Rule, anchors: int, boxes: Array, valid: Array) -> Match:
             )
         return best
 
-    slots_in_use = jnp.where(valid, jnp.arange(slots) + 1, 0).max()
     nothing = Match(
         jnp.zeros((batch, anchors), jnp.int32),
         jnp.zeros((batch, anchors), bool),
         jnp.full((batch, anchors), -jnp.inf, boxes.dtype),
     )
-    return lax.fori_loop(0, -(-slots_in_use // group), visit, nothing)
+    return lax.fori_loop(0, -(-slots_in_use(valid) // group), visit, nothing)
 
 
 def joined(levels: Levels) -> Array:
     return jnp.asarray(np.concatenate(list(levels.values())))
 
 
-def by_overlap(anchors: Array, threshold: float, claims: Literal["first", "ties"]) -> Rule:
+def by_overlap(anchors: Array, threshold: float, claims: Literal["first", "ties", "none"]) -> Rule:
     """An anchor is positive from an IoU of `threshold`, or if it is an object's best.
 
     With "first" (EfficientDet), the object takes its first best anchor from any other object.
     With "ties" (RetinaNet), all its best anchors are positive, each for its own best object.
+    With "none", the threshold alone counts; proposals come so, as `anchors` [B, 1, A, 4].
     """
 
     def rule(boxes: Array) -> tuple[Array, Array]:
@@ -80,8 +81,9 @@ def by_overlap(anchors: Array, threshold: float, claims: Literal["first", "ties"
         if claims == "ties":
             best = (overlaps > 0) & (overlaps >= _TIE * overlaps.max(2, keepdims=True))
             return overlaps, best | (overlaps >= threshold)
-        is_first = jnp.arange(overlaps.shape[2]) == overlaps.argmax(2, keepdims=True)
-        overlaps = jnp.where(is_first, _ABOVE_ANY_IOU, overlaps)
+        if claims == "first":
+            is_first = jnp.arange(overlaps.shape[2]) == overlaps.argmax(2, keepdims=True)
+            overlaps = jnp.where(is_first, _ABOVE_ANY_IOU, overlaps)
         return overlaps, overlaps >= threshold
 
     return rule

@@ -4,12 +4,14 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from mrfpn_jax.ops.boxes import iou
 
 Suppression = Literal["hard", "soft"]
 _SOFT_SIGMA = 0.5
+_TILE = 128
 
 
 def top_pairs(
@@ -37,18 +39,59 @@ def nms(
 ) -> tuple[Array, Array]:
     """Per-class NMS: `keep` indices into `boxes` [N, 4] and their scores, best first.
 
-    Each round takes the best box left and lowers the scores of its class: "hard" zeroes those
-    over `iou_threshold`; "soft" (Bodla et al., 2017) scales all by exp(-IoU² / 0.5).
+    "hard" drops a box that overlaps a better, kept one by more than `iou_threshold`. "soft"
+    (Bodla et al., 2017) scales its score by exp(-IoU² / 0.5) instead.
     A score of 0 marks padding, in the input and the output.
     """
+    if method == "soft":
+        return _soft(boxes, scores, labels, keep)
+    return _hard(boxes, scores, labels, keep, iou_threshold)
+
+
+def _soft(boxes: Array, scores: Array, labels: Array, keep: int) -> tuple[Array, Array]:
     position = jnp.arange(len(scores))
 
     def take_best(remaining: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
         best = remaining.argmax()
         overlap = jnp.where(labels == labels[best], iou(boxes, boxes[best]), 0)
-        decay = (
-            jnp.exp(-(overlap**2) / _SOFT_SIGMA) if method == "soft" else overlap <= iou_threshold
-        )
+        decay = jnp.exp(-(overlap**2) / _SOFT_SIGMA)
         return jnp.where(position == best, 0, remaining * decay), (best, remaining[best])
 
     return lax.scan(take_best, scores, length=keep)[1]
+
+
+def _hard(
+    boxes: Array, scores: Array, labels: Array, keep: int, threshold: float
+) -> tuple[Array, Array]:
+    """A tile of boxes at a time, best first, until enough are kept or none is left."""
+    ranked, order = lax.top_k(scores, len(scores))
+    # One tile more, so that the loop can always look ahead.
+    ranked, order = (jnp.pad(x, (0, -len(x) % _TILE + _TILE)) for x in (ranked, order))
+    is_better = np.triu(np.ones((_TILE, _TILE), bool), 1)
+
+    def clashes(these: Array, those: Array) -> Array:
+        is_close = iou(boxes[these][:, None], boxes[those]) > threshold
+        return is_close & (labels[these][:, None] == labels[those])
+
+    def take_tile(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        start, count, kept = state
+        tile, tile_scores = (lax.dynamic_slice_in_dim(x, start, _TILE) for x in (order, ranked))
+        earlier = clashes(order[kept], tile) & (jnp.arange(keep) < count)[:, None]
+        free, within = (tile_scores > 0) & ~earlier.any(0), clashes(tile, tile) & is_better
+        # Each round settles at least one more box, and usually nearly all.
+        stay, _ = lax.while_loop(
+            lambda rounds: (rounds[0] != rounds[1]).any(),
+            lambda rounds: (free & ~(within & rounds[0][:, None]).any(0), rounds[0]),
+            (free, ~free),
+        )
+        places = jnp.where(stay, count + stay.cumsum() - 1, keep)
+        kept = kept.at[places].set(start + jnp.arange(_TILE), mode="drop")
+        return start + _TILE, count + stay.sum(), kept
+
+    zero = jnp.zeros((), int)
+    *_, kept = lax.while_loop(
+        lambda state: (state[1] < keep) & (ranked[state[0]] > 0),
+        take_tile,
+        (zero, zero, jnp.full(keep, len(ranked) - 1)),
+    )
+    return order[kept], ranked[kept]

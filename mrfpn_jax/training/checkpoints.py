@@ -25,7 +25,7 @@ class Checkpoints:
         self._best = ocp.CheckpointManager(
             folder / _BEST,
             options=ocp.CheckpointManagerOptions(
-                max_to_keep=1, best_fn=lambda metrics: metrics["AP"]
+                max_to_keep=1, best_fn=lambda metrics: metrics["score"]
             ),
         )
 
@@ -33,12 +33,12 @@ class Checkpoints:
         if step != self._newest.latest_step():
             self._newest.save(step, args=self._save_args(state))
 
-    def save_if_best(self, step: int, state: State, average_precision: float) -> None:
+    def save_if_best(self, step: int, state: State, score: float) -> None:
         """The best is for use and not for resuming, so it leaves out the optimizer."""
         best = self._best.best_step()
-        if best is None or (step > best and average_precision > self._best.metrics(best)["AP"]):
+        if best is None or (step > best and score > self._best.metrics(best)["score"]):
             weights = self._save_args(state._replace(optimizer=None))
-            self._best.save(step, args=weights, metrics={"AP": average_precision})
+            self._best.save(step, args=weights, metrics={"score": score})
 
     def wait(self) -> None:
         self._newest.wait_until_finished()

@@ -47,7 +47,7 @@ def batch_gradients(
     # Every `parts`-th image, so that each device already holds its share of each part.
     pieces = jax.tree.map(lambda x: x.reshape(-1, parts, *x.shape[1:]).swapaxes(0, 1), batch)
     pieces = pieces, jax.random.split(key, parts)
-    # The amounts follow from the labels, so XLA drops the network from this pass.
+    # XLA keeps of this pass only what the amounts need. For most, that is the labels alone.
     amounts = lax.map(lambda piece: apply(variables, *piece, AMOUNTS)[1].get(AMOUNTS, {}), pieces)
     variables[TOTALS] = jax.tree.map(lambda amount: amount.sum(0), amounts)
 

@@ -72,7 +72,7 @@ class Trainer:
         draws = plan.draws(start)
         # Any two epochs' worth of draws holds a whole epoch.
         images.photos.prepare(draws[n].image for n in range(min(len(draws), 2 * len(self.split))))
-        examples = images.examples(draws, data.max_objects)
+        examples = images.examples(draws, data.max_objects, self.detector.scored_on == "masks")
         train_step = (
             self._compile(state, examples[0], plan.shapes(start)) if start < steps else None
         )
@@ -188,9 +188,9 @@ class Trainer:
             self.packing.unpack(jax.device_get(getattr(state, weights)))
         )
         report = self.evaluator.score(results, readable, step, weights, self._trained_on)
-        if report["AP"] is not None:
-            say(f"Step {step:,}: AP {report['AP']:.3f}, AP50 {report['AP50']:.3f}")
-            checkpoints.save_if_best(step, state, report["AP"])
+        if figures := self.evaluator.headline(report):
+            say(f"Step {step:,}: " + ", ".join(f"{name} {x:.3f}" for name, x in figures.items()))
+            checkpoints.save_if_best(step, state, next(iter(figures.values())))
         # The report marks the evaluation as done, so the checkpoints go first.
         checkpoints.wait()
         self.evaluator.write(results, report, self.workdir.path)

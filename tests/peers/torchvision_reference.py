@@ -4,6 +4,7 @@ Each folder in the given one is named for a model, and holds its input.
 """
 
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 from torchvision.models import detection
 
 from benchmarks.torch_parts import freeze_norms, torchvision_detector
+from tests.helpers import fixed_priorities
 from tests.peers.effdet_reference import save
 
 CLASSES = 5
@@ -55,6 +57,9 @@ def prepared(name, folder):
         for n, valid in enumerate(given["valid"])
     ]
     model = build(name)
+    if hasattr(model, "rpn"):
+        for target, masks, valid in zip(targets, given["masks"], given["valid"], strict=True):
+            target |= {"labels": target["labels"] + 1, "masks": masks[valid]}
     model.transform.resize = lambda image, target: (image, target)
     randomise(model, images)
     save(model.state_dict(), folder / "state.safetensors")
@@ -73,10 +78,31 @@ def losses_of(model, images, targets, folder, with_gradients):
     return losses
 
 
+def fixed_sample(size, most_positives, labels):
+    """What its samplers return, but drawn by the priorities that the test gives us too."""
+
+    def first(wanted, count):
+        order = torch.from_numpy(np.argsort(-fixed_priorities(len(wanted))))
+        return torch.zeros_like(wanted).index_fill(0, order[wanted[order]][:count], True)
+
+    positives = [first(row >= 1, most_positives) for row in labels]
+    pairs = zip(labels, positives, strict=True)
+    return positives, [first(row == 0, size - int(drawn.sum())) for row, drawn in pairs]
+
+
 def main(name, folder):
     model, images, targets = prepared(name, folder)
     out = {}
-    hook = model.head.register_forward_hook(lambda _, __, outputs: out.update(outputs))
+    if hasattr(model, "rpn"):
+        model.rpn.fg_bg_sampler = partial(fixed_sample, 256, 128)
+        model.roi_heads.fg_bg_sampler = partial(fixed_sample, 512, 128)
+        # Its masks are compared before they are pasted, which it does in whole pixels.
+        model.transform.postprocess = lambda found, *_: found
+        hook = model.rpn.register_forward_hook(
+            lambda _, __, found: out.update({f"proposals{n}": x for n, x in enumerate(found[0])})
+        )
+    else:
+        hook = model.head.register_forward_hook(lambda _, __, outputs: out.update(outputs))
     with torch.no_grad():
         for n, found in enumerate(model.eval()(images)):
             out |= {f"{key}{n}": value for key, value in found.items()}

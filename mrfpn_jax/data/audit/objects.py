@@ -1,11 +1,11 @@
-"""Checks of a split's boxes, crowds, masks and class names."""
+"""Checks of a split's boxes, crowds and class names."""
 
 from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
 
-from mrfpn_jax.data import limits, masks
+from mrfpn_jax.data import limits
 from mrfpn_jax.data.class_names import class_key, tidy_name
 from mrfpn_jax.data.findings import Finding
 from mrfpn_jax.data.records import NO_MASK, Split, box_areas
@@ -134,17 +134,3 @@ def _wrong_convention(
     if empty.sum() > max(0.25 * count, 3):
         return f"{empty.sum():,} of {count:,} are empty or outside their images"
     return ""
-
-
-def check_masks(split: Split) -> Split:
-    """Draws every mask, which only the full audit has time for."""
-    objects, findings = split.objects, []
-    keys = objects.masks.copy()
-    for row in np.flatnonzero(keys != NO_MASK).tolist():
-        try:
-            masks.to_rle(split.read_mask(keys[row]), split.sizes[objects.image[row]])
-        except ValueError as error:
-            file, box = split.files[objects.image[row]], tuple(objects.boxes[row].tolist())
-            findings.append(Finding("bad_mask", file, str(error), box=box))
-            keys[row] = NO_MASK
-    return replace(split, objects=objects._replace(masks=keys)).noting(findings)

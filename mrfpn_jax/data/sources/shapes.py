@@ -6,7 +6,7 @@ from functools import partial
 import cv2
 import numpy as np
 
-from mrfpn_jax.data.records import Objects, Source, Split
+from mrfpn_jax.data.records import Objects, Segmentation, Source, Split
 
 CLASSES = ("circle", "rectangle", "triangle")
 _SIDE = 128
@@ -20,11 +20,8 @@ def source() -> Source:
 def _split(name: str) -> Split:
     first, count = _SPLITS[name]
     ids = list(range(first, first + count))
-    rows = [
-        (position, *box, label, math.nan, False, False)
-        for position, image_id in enumerate(ids)
-        for label, box in _layout(image_id)
-    ]
+    objects = [(n, *shape) for n, image_id in enumerate(ids) for shape in _layout(image_id)]
+    rows = [(position, *box, label, math.nan, False, False) for position, label, box in objects]
     return Split(
         name=name,
         classes=CLASSES,
@@ -32,7 +29,8 @@ def _split(name: str) -> Split:
         image_ids=ids,
         files=[f"shapes/{image_id}.bmp" for image_id in ids],
         sizes=np.full((count, 2), _SIDE, np.int32),
-        objects=Objects.from_rows(rows),
+        objects=Objects.from_rows(rows, np.arange(len(rows))),
+        read_mask=lambda key: _outline(*objects[key][1:]),
         read_record=lambda position: _draw(ids[position]),
     )
 
@@ -49,6 +47,16 @@ def _layout(image_id: int) -> list[tuple[int, tuple[int, int, int, int]]]:
         if all(x >= c or y >= d or x + width <= a or y + height <= b for _, (a, b, c, d) in placed):
             placed.append((label, (x, y, x + width, y + height)))
     return placed
+
+
+def _outline(label: int, box: tuple[int, int, int, int]) -> Segmentation:
+    angles = np.linspace(0, 2 * np.pi, 32, endpoint=False)
+    corners = {
+        "circle": (np.stack([np.cos(angles), np.sin(angles)], 1) + 1) / 2,
+        "rectangle": [(0, 0), (1, 0), (1, 1), (0, 1)],
+        "triangle": [(0, 1), (1, 1), (0.5, 0)],
+    }[CLASSES[label]]
+    return [(np.subtract(box[2:], box[:2]) * corners + box[:2]).ravel().tolist()]
 
 
 def _draw(image_id: int) -> bytes:

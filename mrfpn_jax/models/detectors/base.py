@@ -20,7 +20,7 @@ class Detector(nn.Module, kw_only=True):
     pixel_std: Colour = (0.229, 0.224, 0.225)
     dtype: DTypeLike = jnp.float32
 
-    scored_on: ClassVar[str] = "boxes"
+    scored_on: ClassVar[str] = "boxes"  # or "proposals", or "masks", which its batches then hold
 
     def loss(self, batch: Batch) -> dict[str, Array]:
         """Named scalars that add up to the loss. Updates "batch_stats"; may draw "dropout".

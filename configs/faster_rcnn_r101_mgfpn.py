@@ -1,0 +1,9 @@
+"""Faster R-CNN with MGFPN on ResNet-101, on COCO 2017."""
+
+from ml_collections import ConfigDict
+
+from mrfpn_jax.config.defaults import two_stage
+
+
+def get_config() -> ConfigDict:
+    return two_stage("faster_rcnn", "resnet101", "mgfpn")

@@ -1,0 +1,9 @@
+"""Mask R-CNN with MGFPN on ResNet-50, on COCO 2017. The MGFPN paper reports 35.6 AP."""
+
+from ml_collections import ConfigDict
+
+from mrfpn_jax.config.defaults import two_stage
+
+
+def get_config() -> ConfigDict:
+    return two_stage("mask_rcnn", "resnet50", "mgfpn")

@@ -1,0 +1,9 @@
+"""A region proposal network with FPN on ResNet-50, on COCO 2017."""
+
+from ml_collections import ConfigDict
+
+from mrfpn_jax.config.defaults import two_stage
+
+
+def get_config() -> ConfigDict:
+    return two_stage("rpn", "resnet50", "fpn")

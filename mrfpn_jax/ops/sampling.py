@@ -1,0 +1,37 @@
+"""Drawing a balanced sample of anchors or proposals."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+
+class Sample(NamedTuple):
+    """All [B, S]. The positives come first, then the negatives, then any padding."""
+
+    chosen: Array
+    positive: Array
+    valid: Array
+
+
+def priorities(key: Array, shape: tuple[int, ...]) -> Array:
+    return jax.random.uniform(key, shape, jnp.float32)
+
+
+def sample(key: Array, positive: Array, negative: Array, size: int, most_positives: int) -> Sample:
+    """`size` of each image's candidates [B, N]. Negatives fill what the positives leave."""
+    size, priority = min(size, positive.shape[1]), priorities(key, positive.shape)
+    (drawn, positives), (others, negatives) = (
+        lax.top_k(jnp.where(wanted, priority, -1), size) for wanted in (positive, negative)
+    )
+    is_positive = (drawn >= 0) & (jnp.arange(size) < most_positives)
+    place = jnp.maximum(jnp.arange(size) - is_positive.sum(1, keepdims=True), 0)
+    others, negatives = (jnp.take_along_axis(x, place, 1) for x in (others, negatives))
+    chosen = jnp.where(is_positive, positives, negatives)
+    return Sample(chosen, is_positive, is_positive | (others >= 0))
+
+
+def take(slots: Array, index: Array) -> Array:
+    """Each image's `index` [B, S] of its `slots` [B, N, ...]."""
+    return jax.vmap(lambda x, rows: x[rows])(slots, index)
