@@ -15,6 +15,9 @@ CASES = [
     for family in ("efficientnet_b0", "mobilenetv2", None)
     for neck in NECKS
     for head in ("efficientdet", "retinanet", "fcos", "atss")
+] + [
+    ("efficientnet_b0", "mrfpn", "faster_rcnn"),
+    ("mobilenetv2", "mgfpn", "mask_rcnn"),
 ]
 
 

@@ -57,6 +57,17 @@ def test_mgfpn_configs_keep_the_papers_settings(name, neck, backbone, batch, ste
     assert model.freeze_bn == (backbone != "mobilenetv2")
 
 
+@pytest.mark.parametrize(
+    "name", [name for name in shipped_configs() if "rcnn" in name or "rpn" in name]
+)
+def test_two_stage_configs_keep_the_1x_schedule(name):
+    config = validated(derived(name, 118_287))
+    train, model = config.train, config.model
+    assert f"{model.head.name}_r{model.backbone[6:]}_{model.neck.name}" == name
+    assert (train.batch_size, train.steps, train.learning_rate) == (16, 90_000, 0.02)
+    assert (config.data.image_size, config.data.scale_range) == ("800/1333", (0.8, 1))
+
+
 def test_epochs_replace_a_papers_steps():
     assert derived("fcos_r50_fpn", 200, epochs=2).train.steps == 50
 
@@ -140,6 +151,8 @@ def test_values_as_users_type_them(key, text, value):
         ("--config.model.neck.mgconv=True", "are for fpn and mgfpn"),
         ("--config.model.neck.mgconv_groups=1,2", "four whole numbers"),
         ("--config.model.head.centre_radius=1.5", "is for FCOS"),
+        ("--config.model.neck.top_down=False", "are for fpn and mgfpn"),
+        ("--config=mask_rcnn_r50_fpn", "tfds:coco/2017 has none. Set data.source"),
         ("--config=mrfpn_d11", "Did you mean mrfpn_d1?"),
     ],
 )

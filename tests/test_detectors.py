@@ -54,7 +54,7 @@ def exported_step(config, platform, dtype):
     state = jax.eval_shape(lambda v: initial_state(packing.pack(v), config.train), packing.shapes)
     step = jit_train_step(detector, packing, config.train, devices)
     return jax.export.export(step, platforms=[platform])(
-        state, blank_batch(devices.count), np.uint32(0), np.int32(0)
+        state, blank_batch(devices.count, with_masks=True), np.uint32(0), np.int32(0)
     )
 
 
@@ -117,7 +117,12 @@ def test_unreadable_and_empty_images(head):
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.parametrize(
-    "parts", [("efficientnet_b0", "mrfpn", "efficientdet"), ("resnext101_32x8d", "mgfpn", "atss")]
+    "parts",
+    [
+        ("efficientnet_b0", "mrfpn", "efficientdet"),
+        ("resnext101_32x8d", "mgfpn", "atss"),
+        ("resnet18", "fpn", "mask_rcnn"),
+    ],
 )
 def test_the_step_lowers_for_accelerators_in_bfloat16(parts, platform):
     exported = exported_step(combined(*parts), platform, jnp.bfloat16)

@@ -2,10 +2,12 @@
 
 import json
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from PIL import Image
+from pycocotools import mask as rle_ops
 
 import mrfpn_jax
 from mrfpn_jax.data.catalog import Catalog
@@ -17,6 +19,8 @@ from tests.helpers import pycocotools_figures, read_json
 
 
 class FindsWhite(Detector):
+    scored_on = "masks"
+
     def detect(self, images, sizes):
         white = images[..., 0] > 127
         columns, rows = white.any(1), white.any(2)
@@ -24,7 +28,14 @@ class FindsWhite(Detector):
         boxes = jnp.concatenate([start, start + jnp.stack([columns.sum(1), rows.sum(1)], 1)], 1)
         one = jnp.ones((len(images), 1))
         # It answers for blank canvases too, so padding that was counted would show.
-        return Detections(boxes[:, None].astype(float), one, one.astype(int), one > 0)
+        found = Detections(boxes[:, None].astype(float), one, one.astype(int), one > 0)
+        places = (
+            boxes[:, :2, None] + (jnp.arange(28) + 0.5) / 28 * (boxes[:, 2:] - start)[..., None]
+        )
+        blue = jax.vmap(lambda image, at: image[at[1][:, None], at[0], 2])(
+            images, places.astype(int)
+        )
+        return found._replace(masks=blue[:, None] / 255)
 
 
 @pytest.mark.parametrize(
@@ -38,6 +49,8 @@ def test_every_image_counts_once_in_its_own_pixels(tmp_path, batch_size, canvas)
         x, y, w, h = width // 5, height // 7, width // 2, 2 * height // 3
         picture = np.zeros((height, width, 3), np.uint8)
         picture[y : y + h, x : x + w] = 255
+        picture[y : y + h // 2, x : x + w // 4, 2] = 0  # a corner that the mask lacks
+        rle = rle_ops.encode(np.asfortranarray(picture[..., 2]) // 255)
         exif = Image.Exif()
         exif[0x0112] = (1, 3, 6, 1, 8, 5, 7)[len(images)]  # labelled as stored
         Image.fromarray(picture).save(tmp_path / f"{image_id}.png", exif=exif)
@@ -45,6 +58,7 @@ def test_every_image_counts_once_in_its_own_pixels(tmp_path, batch_size, canvas)
             {"id": image_id, "file_name": f"{image_id}.png", "height": height, "width": width}
         )
         box = {"bbox": [x, y, w, h], "area": w * h, "iscrowd": 0}
+        box["segmentation"] = {**rle, "counts": rle["counts"].decode()}
         annotations.append({"id": image_id + 1, "image_id": image_id, "category_id": 44, **box})
     categories = [{"id": 44, "name": "white"}, {"id": 3, "name": "other"}]
     truth = tmp_path / "val.json"
@@ -59,6 +73,7 @@ def test_every_image_counts_once_in_its_own_pixels(tmp_path, batch_size, canvas)
     report = evaluator.score(results, readable, 0, "model")
     evaluator.write(results, report, tmp_path)
     assert (report["AP"], report["images"]) == (pytest.approx(1), 7)
+    assert report["mask_AP"] > 0.97
     assert [found["image_id"] for found in read_json(tmp_path / "detections.json")] == ids
     assert pycocotools_figures(truth, tmp_path / "detections.json")[0] == pytest.approx(1)
 

@@ -71,6 +71,27 @@ def test_the_neck(switches):
     assert max(relative_error(ours[level], x) for level, x in expected.items()) < 1e-5
 
 
+@pytest.mark.parametrize(
+    ("switches", "sources"),
+    [
+        ({}, {2: [2, 3, 4, 5], 3: [3, 4, 5], 4: [4, 5], 5: [5], 6: [5]}),
+        ({"top_down": False}, {2: [2], 3: [3], 4: [4], 5: [5], 6: [5]}),
+        ({"laterals": False}, {level: [5] for level in range(2, 7)}),
+        ({"level": 2}, {2: [2, 3, 4, 5]}),
+        ({"level": 4, "top_down": False}, {4: [4]}),
+    ],
+)
+def test_each_ablation_draws_on_its_own_levels(switches, sources):
+    neck = FPN(4, extra_from="subsample", **switches)
+    maps = {n: normal(n, 1, 64 >> n, 64 >> n, 4) for n in range(2, 6)}
+    variables = random_variables(jax.eval_shape(neck.init, jax.random.key(0), maps))
+    run = jax.jit(neck.apply)
+    usual, changed = run(variables, maps), {n: run(variables, maps | {n: -maps[n]}) for n in maps}
+    found = {m: [n for n in maps if (changed[n][m] != x).any()] for m, x in usual.items()}
+    assert found == sources
+    assert all(x.shape == (1, 64 >> n, 64 >> n, 4) for n, x in usual.items())
+
+
 def weights_on_resnet50(layer, **switches):
     maps = {n: jax.ShapeDtypeStruct((1, 64 >> n, 64 >> n, 64 << n), np.float32) for n in (3, 4, 5)}
     shapes = jax.eval_shape(FPN(256, **switches).init, jax.random.key(0), maps)

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 from pycocotools import mask as reference
 
-from mrfpn_jax import UserError
+from mrfpn_jax import UserError, mask_patches
 from mrfpn_jax.data import reduced
 from mrfpn_jax.data.augment import Augmentation, place_image
 from mrfpn_jax.data.canvases import canvases
@@ -78,6 +78,13 @@ def test_boxes_and_masks_still_cover_their_objects(tmp_path, seed):
             mask, box = images.mask(draw, augmented, row), augmented.objects.boxes[row]
             # But for slivers at a corner, each lies within a pixel of the other.
             assert (bright & ~grown(mask)).sum() + (mask & ~grown(bright)).sum() <= 2
+            (patch,) = images.patches(draw, augmented, augmented.objects.boxes)[[row]]
+            (left, top), pixel = mask_patches.frames(box)
+            to_canvas = np.float32([[pixel[0], 0, left], [0, pixel[1], top]])
+            to_canvas[:, 2] += (pixel - 1) / 2
+            unpacked = cv2.warpAffine(255 * np.unpackbits(patch, 1), to_canvas, (160, 128)) > 127
+            unpacked[augmented.size[0] :] = unpacked[:, augmented.size[1] :] = False
+            assert (unpacked & ~grown(mask)).sum() + (mask & ~grown(unpacked)).sum() <= 2
             if bright.any():
                 margins = (np.array(extent(bright)) - box) * (1, 1, -1, -1)
                 assert (margins >= -1).all()

@@ -15,6 +15,7 @@ from mrfpn_jax.data.loader import TrainingImages
 from mrfpn_jax.data.plan import Plan
 from mrfpn_jax.data.sources import shapes
 from mrfpn_jax.devices import Devices
+from mrfpn_jax.mask_patches import SIDE
 from mrfpn_jax.models.backbones import resnet
 from mrfpn_jax.models.backbones.efficientnet import EfficientNet, MobileNetV2
 from mrfpn_jax.models.build import build_detector
@@ -74,20 +75,22 @@ def one_step(config, batch, dtype=np.float32):
     return before, packing.unpack(state.model), metrics
 
 
-def blank_batch(size):
+def blank_batch(size, slots=8, with_masks=False):
     return Batch(
         images=np.zeros((size, 128, 128, 3), np.uint8),
         sizes=np.full((size, 2), 128, np.int32),
-        boxes=np.zeros((size, 8, 4), np.float32),
-        labels=np.zeros((size, 8), np.int32),
-        valid=np.zeros((size, 8), bool),
+        boxes=np.zeros((size, slots, 4), np.float32),
+        labels=np.zeros((size, slots), np.int32),
+        valid=np.zeros((size, slots), bool),
+        masks=np.zeros((size, slots, SIDE, SIDE // 8), np.uint8) if with_masks else None,
     )
 
 
 def shapes_batch(size):
     split = shapes.source().splits["val"]()
     draws = Plan(split.sizes, (128, 128), size, seed=0, steps=1).draws()
-    return TrainingImages(split, (128, 128), Augmentation((1, 2))).examples(draws, 8).batch(size)[0]
+    images = TrainingImages(split, (128, 128), Augmentation((1, 2)))
+    return images.examples(draws, 8, with_masks=True).batch(size)[0]
 
 
 def random_variables(shapes, seed=0):

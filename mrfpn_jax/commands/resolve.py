@@ -17,13 +17,14 @@ from mrfpn_jax.config.keys import assign, fill_unset, flatten
 from mrfpn_jax.config.parts import scored_on
 from mrfpn_jax.console import say
 from mrfpn_jax.data.audit import fit
-from mrfpn_jax.data.audit.outlines import fit_for_masks
+from mrfpn_jax.data.audit.outlines import fit_for_masks, lacking_masks
 from mrfpn_jax.data.audit.pictures import LOST
 from mrfpn_jax.data.catalog import Catalog
 from mrfpn_jax.data.findings import Finding, tell
 from mrfpn_jax.data.partition import Partition, for_classes, partition
 from mrfpn_jax.data.records import Split
 from mrfpn_jax.data.roster import read_rosters
+from mrfpn_jax.data.sources import tfds
 from mrfpn_jax.data.sources.formats import absolute_names
 from mrfpn_jax.errors import UserError
 from mrfpn_jax.runs import FREE_KEYS, Run, Workdir
@@ -42,6 +43,10 @@ class RunData(NamedTuple):
 
 
 def load_data(config: ConfigDict, workdir: Workdir, stored: Run | None) -> RunData:
+    names = absolute_names(config.data.source)
+    # Before anyone is told to download it.
+    if scored_on(config) == "masks" and all(name.startswith(tfds.PREFIX) for name in names):
+        raise lacking_masks("+".join(names))
     catalog = Catalog.of(config.data)
     splits = partition(catalog, config.data)
     findings = [*catalog.findings(splits.pools), *partition_findings(splits, config)]

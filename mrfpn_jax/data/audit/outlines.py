@@ -28,15 +28,18 @@ def check_masks(split: Split, every: int = 1) -> Split:
     return replace(split, objects=objects._replace(masks=keys)).noting(findings)
 
 
+def lacking_masks(name: str) -> UserError:
+    return UserError(
+        f"Mask R-CNN learns from masks, and {name} has none. Set data.source to COCO-format data "
+        "with segmentations (for COCO itself, the folder with annotations/ and train2017/), or to "
+        "YOLO polygons. For boxes alone: --config.model.head.name=faster_rcnn"
+    )
+
+
 def fit_for_masks(train: Split, evaluation: Split) -> list[Finding]:
     """What a model that learns masks will lack. Refuses if it has too little to learn from."""
     if not (count := int((train.objects.masks != NO_MASK).sum())):
-        raise UserError(
-            f"Mask R-CNN learns from masks, and {train.name} has none. Set data.source to a COCO "
-            "file or folder with segmentations, or to YOLO polygons. tfds leaves COCO's masks "
-            "out, so for COCO give the folder that holds annotations/ and train2017/. "
-            "For boxes alone: --config.model.head.name=faster_rcnn"
-        )
+        raise lacking_masks(train.name)
     every = -(-count // _CHECKED_BEFORE_A_RUN)
     damaged = check_masks(replace(train, findings=()), every).findings
     if len(damaged) * every > max(_MANY_DAMAGED * count, min(5, count - 1)):
@@ -44,10 +47,10 @@ def fit_for_masks(train: Split, evaluation: Split) -> list[Finding]:
             f"Too many of the {count:,} masks in {train.name} cannot be read: {some_of(damaged)}. "
             "Export them again; `inspect` lists them all."
         )
-    return [*damaged, *without_masks(train), *without_masks(evaluation)]
+    return [*damaged, *_without_masks(train), *_without_masks(evaluation)]
 
 
-def without_masks(split: Split) -> list[Finding]:
+def _without_masks(split: Split) -> list[Finding]:
     if not (bare := int(((split.objects.masks == NO_MASK) & ~split.objects.crowd).sum())):
         return []
     return [Finding("no_mask", f"{bare:,} of {len(split.objects.masks):,}", split=split.name)]
