@@ -18,6 +18,8 @@ from mrfpn_jax.ops.losses import binary_cross_entropy
 from mrfpn_jax.ops.matching import Levels, Rule, by_range, by_statistics
 
 _MAX_LOG_DISTANCE = math.log(2**15)
+_FINEST_LEVEL, _FIRST_REACH = 3, 2.0  # an untrained FCOS box reaches this many strides
+_FIRST_LOG_REACH = math.log(_FIRST_REACH * 2**_FINEST_LEVEL)
 _ATSS_WEIGHTS = np.array([10, 10, 5, 5], np.float32)
 _IS_BOX = np.arange(5) < 4
 
@@ -25,9 +27,12 @@ _IS_BOX = np.arange(5) < 4
 class LevelScales(nn.Module):
     """A learned factor on each level's box outputs, since the levels share the tower."""
 
+    growth: float = 0.0  # of the first factors, with each level
+
     @nn.compact
     def __call__(self, outputs: Pyramid) -> Pyramid:
-        scales = self.param("scale", nn.initializers.ones, len(outputs), jnp.float32)
+        first = 1 + self.growth * (np.array(list(outputs), np.float32) - _FINEST_LEVEL)
+        scales = self.param("scale", lambda _: jnp.asarray(first))
         return {
             level: x * jnp.where(_IS_BOX, scale, 1)
             for scale, (level, x) in zip(scales, outputs.items(), strict=True)
@@ -37,7 +42,7 @@ class LevelScales(nn.Module):
 class Centred(OneStage):
     def setup(self) -> None:
         super().setup()
-        self.level_scales = LevelScales()
+        self.level_scales = LevelScales(self.scale_growth)
 
     def __call__(self, images: Array, train: bool = False) -> tuple[Pyramid, Pyramid]:
         logits, outputs = super().__call__(images, train)
@@ -46,6 +51,10 @@ class Centred(OneStage):
     @property
     def box_outputs(self) -> int:
         return len(_IS_BOX)
+
+    @property
+    def scale_growth(self) -> float:
+        return 0.0
 
     def scores(self, logits: Array, outputs: Array) -> Array:
         confidence, centerness = nn.sigmoid(logits), nn.sigmoid(outputs[:, 4:])
@@ -75,6 +84,15 @@ class FCOS(Centred):
 
     centre_radius: float = 0.0
     distances: Literal["exp", "relu"] = "exp"
+
+    @property
+    def first_box_outputs(self) -> tuple[float, ...]:
+        """From 0, exp would start every box at two pixels, and a short run never catches up."""
+        return (_FIRST_LOG_REACH if self.distances == "exp" else _FIRST_REACH,) * 4 + (0.0,)
+
+    @property
+    def scale_growth(self) -> float:
+        return math.log(2) / _FIRST_LOG_REACH if self.distances == "exp" else 0.0
 
     def rule(self, levels: Levels) -> Rule:
         return by_range(levels, self.centre_radius, open_ranges=self.like_torchvision)

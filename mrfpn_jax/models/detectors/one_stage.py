@@ -41,7 +41,7 @@ class OneStage(Pyramidal):
     def setup(self) -> None:
         count, prior = self.anchors.per_cell, -math.log(1 / _CLASS_PRIOR - 1)
         self.class_head = self.tower(count * self.num_classes, initial_output=prior)
-        self.box_head = self.tower(count * self.box_outputs)
+        self.box_head = self.tower(count * self.box_outputs, initial_output=self.first_box_outputs)
 
     def __call__(self, images: Array, train: bool = False) -> tuple[Pyramid, Pyramid]:
         """The class and box towers' outputs at every level, for normalised images."""
@@ -51,6 +51,10 @@ class OneStage(Pyramidal):
     @property
     def box_outputs(self) -> int:
         return 4
+
+    @property
+    def first_box_outputs(self) -> float | tuple[float, ...]:
+        return 0.0
 
     def rule(self, levels: Levels) -> Rule:
         raise NotImplementedError

@@ -1,6 +1,7 @@
 """The class and box towers of RetinaNet, FCOS and ATSS."""
 
 import flax.linen as nn
+import numpy as np
 
 from mrfpn_jax.models.heads.outputs import OUTPUT_INITS, widened
 from mrfpn_jax.models.layers import Conv, GroupNorm, Pyramid
@@ -13,7 +14,7 @@ class DenseHead(nn.Module):
 
     outputs: int
     depth: int = 4
-    initial_output: float = 0.0
+    initial_output: float | tuple[float, ...] = 0.0
     group_norm: bool = True
     output_init: str = "small"
 
@@ -24,6 +25,6 @@ class DenseHead(nn.Module):
             conv = Conv(width, _INIT, nn.initializers.zeros, name=f"conv{layer}")
             activation = GroupNorm(nn.relu, name=f"norm{layer}") if self.group_norm else nn.relu
             pyramid = {level: activation(conv(x)) for level, x in pyramid.items()}
-        bias_init = nn.initializers.constant(self.initial_output)
+        bias_init = nn.initializers.constant(np.array(self.initial_output))
         conv = Conv(self.outputs, OUTPUT_INITS[self.output_init], bias_init, name="output")
         return {level: conv(widened(x, train)) for level, x in pyramid.items()}

@@ -87,7 +87,7 @@ def _for_cpu(x: Array, kernels: Kernels, stride: int) -> _Lowering:
     is_large = x.size >= _FEWEST_PIXELS * channels and channels >= _FEWEST_CHANNELS
     if size == 3 and stride == 1 and is_large:
         return _WINOGRAD
-    if depth == channels:
+    if depth == channels and (size == 1 or channels < _FEWEST_CHANNELS):
         return _POINTWISE if size == 1 else _PLAIN
     return _SPECTRAL if size > 3 and stride == 1 else _PATCHES
 
