@@ -54,7 +54,7 @@ JOBS = {
     ),
 }
 _ROOT = Path(__file__).parents[1]
-_RUNS_PER_TURN = 3
+_RUNS_PER_TURN, _SLOW_SECONDS = 3, 1.0  # a slow job has one run a turn
 # Our trainer has glibc keep freed memory. This gives a peer the same, and the faster of its
 # two forms is the one that counts.
 _KEEP_MEMORY = {
@@ -87,7 +87,8 @@ def measure(job: Job, peer_python: str, rounds: int) -> dict[str, dict[str, Any]
         for _ in range(rounds):
             for name, worker in workers.items():
                 time.sleep(0.2)  # until the last worker's threads stop spinning
-                print(_RUNS_PER_TURN, file=worker.stdin, flush=True)
+                runs = _RUNS_PER_TURN if results[name]["warm_seconds"] < _SLOW_SECONDS else 1
+                print(runs, file=worker.stdin, flush=True)
                 turn = json.loads(worker.stdout.readline())
                 results[name] |= {**turn, "seconds": results[name]["seconds"] + turn["seconds"]}
     return results

@@ -48,14 +48,15 @@ def inputs(job: Job) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 def serve(run: Callable[[], object], **about: Any) -> None:
     """Warms up and reports `about`. Then each line of stdin asks for that many timed runs."""
-    for _ in range(3):
+
+    def timed() -> float:
+        started = time.perf_counter()
         run()
-    print(json.dumps(about), flush=True)
+        return time.perf_counter() - started
+
+    run()
+    print(json.dumps(about | {"warm_seconds": timed()}), flush=True)
     for line in sys.stdin:
-        seconds = []
-        for _ in range(int(line)):
-            started = time.perf_counter()
-            run()
-            seconds.append(time.perf_counter() - started)
+        seconds = [timed() for _ in range(int(line))]
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         print(json.dumps({"seconds": seconds, "peak_bytes": peak}), flush=True)

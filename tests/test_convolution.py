@@ -52,7 +52,8 @@ def test_pointwise(stride, outputs):
 
 @pytest.mark.parametrize(("stride", "padding"), [(1, "same"), (2, "same"), (2, "symmetric")])
 @pytest.mark.parametrize(
-    ("shape", "groups", "outputs"), [((2, 7, 10, 12), 3, 6), ((1, 1, 2, 80), 4, 4)]
+    ("shape", "groups", "outputs"),
+    [((2, 7, 10, 12), 3, 6), ((1, 1, 2, 80), 4, 4), ((2, 4, 3, 32), 1, 7)],
 )
 def test_patches(shape, groups, outputs, stride, padding):
     check(convolution._PATCHES, shape, 3, groups, outputs, stride=stride, padding=padding)

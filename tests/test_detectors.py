@@ -20,6 +20,7 @@ from tests.tiny import (
     combined,
     one_step,
     random_variables,
+    sample_in_a_fixed_order,
     shapes_batch,
     shrink_backbones,
 )
@@ -72,11 +73,13 @@ def test_frozen_stages_cost_no_backward_pass():
     assert not stem_and_first_stage & kernel_gradients(2)
 
 
-@pytest.mark.parametrize("head", ["retinanet", "atss"])
-def test_accumulating_gives_the_whole_batchs_step(head):
+@pytest.mark.parametrize("head", ["atss", "mask_rcnn"])
+def test_accumulating_gives_the_whole_batchs_step(head, monkeypatch):
+    sample_in_a_fixed_order(monkeypatch)
     batch = shapes_batch(6 * jax.device_count())
     batch.valid[::3] = False  # one part has no objects
     settings = {"train__optimizer": "sgd", "train__learning_rate": 1, "train__weight_decay": 0}
+    settings |= {"model__head__roi_samples": 16, "model__head__train_proposals": 32}
     (before, whole, expected), (_, parts, metrics) = (
         one_step(frozen(head, train__accumulate=count, **settings), batch) for count in (1, 3)
     )

@@ -3,17 +3,16 @@
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 import mrfpn_jax
 from mrfpn_jax import mask_patches
-from mrfpn_jax.ops import sampling
 from mrfpn_jax.weights.torchvision import import_torchvision
-from tests.helpers import fixed_priorities, relative_error
+from tests.helpers import relative_error
 from tests.parity import TOLERANCE, gradient_error, imported, matched, random_batch, write_input
+from tests.tiny import sample_in_a_fixed_order
 
 CASES = {
     "mask_rcnn_resnet18": [(160, 224), (150, 130)],
@@ -86,9 +85,7 @@ def test_proposals_detections_and_masks(case, record_property):
 
 
 def test_losses_and_gradients_on_the_same_samples(case, monkeypatch, record_property):
-    monkeypatch.setattr(
-        sampling, "priorities", lambda _, shape: jnp.broadcast_to(fixed_priorities(shape[1]), shape)
-    )
+    sample_in_a_fixed_order(monkeypatch)
 
     def total(params, variables):
         variables, keys = {**variables, "params": params}, {"dropout": jax.random.key(0)}

@@ -24,6 +24,7 @@ from mrfpn_jax.training.packing import Packing
 from mrfpn_jax.training.state import initial_state
 from mrfpn_jax.training.step import jit_train_step
 from mrfpn_jax.weights.timm import default_conventions
+from tests.helpers import fixed_priorities
 
 SETTINGS = {
     "model.neck.width": 16,
@@ -60,6 +61,13 @@ def shrink_backbones(monkeypatch):
     for family in (EfficientNet, MobileNetV2):
         stages = tuple(stage._replace(blocks=1) for stage in family.stages if stage.stride > 1)
         monkeypatch.setattr(family, "stages", stages)
+
+
+def sample_in_a_fixed_order(monkeypatch):
+    def priorities(_, shape):
+        return np.broadcast_to(fixed_priorities(shape[1]), shape)
+
+    monkeypatch.setattr("mrfpn_jax.ops.sampling.priorities", priorities)
 
 
 def one_step(config, batch, dtype=np.float32):

@@ -1,4 +1,4 @@
-"""Grouped convolution as a matrix product with each window, where no transform would help."""
+"""Convolution as a matrix product with each window, where no transform would help."""
 
 from functools import partial
 
