@@ -201,6 +201,15 @@ def test_summary_gives_the_published_counts(size, parameters, gflops, capsys):
     assert report["flops"] / 1e9 == pytest.approx(gflops, rel=0.04)
 
 
+def test_mask_rcnn_has_torchvisions_parameters_but_the_backgrounds_box_and_mask():
+    config = mrfpn_jax.get_config("mask_rcnn_r50_fpn")
+    config.model.num_classes = 90
+    report = mrfpn_jax.summary(config)
+    assert report["parameters"] == 44_454_513 - 4 * 1025 - 257
+    # For each of 100 detections: four 3x3s, the upsampling, and one class's 1x1.
+    assert report["parts"]["mask_head"]["flops"] == 100 * 14**2 * 256 * (36 * 256 + 4 * 256 + 4)
+
+
 def test_summary_times_the_model_and_its_neck():
     report = mrfpn_jax.summary(tiny_config(), time=True)
     assert report["fps"] > 0

@@ -8,16 +8,13 @@ import numpy as np
 import pytest
 from flax.traverse_util import flatten_dict
 
-from mrfpn_jax.devices import Devices
 from mrfpn_jax.models.build import build_detector
 from mrfpn_jax.models.variables import variable_shapes
-from mrfpn_jax.training.packing import Packing
-from mrfpn_jax.training.state import initial_state
-from mrfpn_jax.training.step import jit_train_step
 from tests.helpers import relative_error
 from tests.tiny import (
     blank_batch,
     combined,
+    exported_step,
     one_step,
     random_variables,
     sample_in_a_fixed_order,
@@ -49,23 +46,15 @@ def test_frozen_layers_stay_as_they_are():
     }
 
 
-def exported_step(config, platform, dtype):
-    detector, devices = build_detector(config, dtype), Devices()
-    packing = Packing(detector)
-    state = jax.eval_shape(lambda v: initial_state(packing.pack(v), config.train), packing.shapes)
-    step = jit_train_step(detector, packing, config.train, devices)
-    return jax.export.export(step, platforms=[platform])(
-        state, blank_batch(devices.count, with_masks=True), np.uint32(0), np.int32(0)
-    )
-
-
 def convolutions(exported):
     return [x for x in exported.mlir_module().splitlines() if "stablehlo.convolution" in x]
 
 
 def test_frozen_stages_cost_no_backward_pass():
     def kernel_gradients(stages):
-        lines = convolutions(exported_step(frozen("fcos", model__frozen_stages=stages), "tpu", "f"))
+        lines = convolutions(
+            exported_step(frozen("fcos", model__frozen_stages=stages), ["tpu"], "f")
+        )
         return {line.rpartition("-> tensor<")[2].partition("xf32")[0] for line in lines}
 
     stem_and_first_stage = {"7x7x3x8", "3x3x8x8"}
@@ -118,17 +107,17 @@ def test_unreadable_and_empty_images(head):
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(gradients))
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.parametrize(
     "parts",
     [
         ("efficientnet_b0", "mrfpn", "efficientdet"),
         ("resnext101_32x8d", "mgfpn", "atss"),
-        ("resnet18", "fpn", "mask_rcnn"),
+        ("resnet18", "bifpn", "faster_rcnn"),
+        ("mobilenetv2", "mgfpn", "mask_rcnn"),
     ],
 )
-def test_the_step_lowers_for_accelerators_in_bfloat16(parts, platform):
-    exported = exported_step(combined(*parts), platform, jnp.bfloat16)
+def test_the_step_lowers_for_accelerators_in_bfloat16(parts):
+    exported = exported_step(combined(*parts), ["cuda", "tpu"], jnp.bfloat16)
     assert len(convolutions(exported)) > 20
     assert all("bf16" in line for line in convolutions(exported))
     assert {aval.dtype.name for aval in exported.out_avals} == {"float32", "int32", "bool"}

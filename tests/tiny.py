@@ -54,12 +54,13 @@ def combined(backbone, neck, head, **more):
 
 
 def shrink_backbones(monkeypatch):
-    """One narrow block a stage. Compiling takes time by the layer."""
+    """One narrow block a stage, since compiling takes time by the layer."""
     monkeypatch.setattr(resnet, "_STEM_WIDTH", 8)
     for name, (_, groups, width) in resnet.LAYOUTS.items():
         monkeypatch.setitem(resnet.LAYOUTS, name, ((1, 1, 1, 1), min(groups, 2), min(width, 4)))
     for family in (EfficientNet, MobileNetV2):
-        stages = tuple(stage._replace(blocks=1) for stage in family.stages if stage.stride > 1)
+        halving = enumerate(stage for stage in family.stages if stage.stride > 1)
+        stages = tuple(x._replace(blocks=1, features=32 << n, expansion=2) for n, x in halving)
         monkeypatch.setattr(family, "stages", stages)
 
 
@@ -81,6 +82,16 @@ def one_step(config, batch, dtype=np.float32):
     state, metrics = jax.device_get(step(state, batch, np.uint32(0), np.int32(0)))
     assert metrics.applied
     return before, packing.unpack(state.model), metrics
+
+
+def exported_step(config, platforms, dtype):
+    detector, devices = build_detector(config, dtype), Devices()
+    packing = Packing(detector)
+    state = jax.eval_shape(lambda v: initial_state(packing.pack(v), config.train), packing.shapes)
+    step = jit_train_step(detector, packing, config.train, devices)
+    return jax.export.export(step, platforms=platforms)(
+        state, blank_batch(devices.count, with_masks=True), np.uint32(0), np.int32(0)
+    )
 
 
 def blank_batch(size, slots=8, with_masks=False):
