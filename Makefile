@@ -9,7 +9,7 @@ quickstart: install
 
 # Compiling keeps only one core busy, so two files run at a time.
 test: $(VENV)/.dev
-	$(VENV)/bin/python -m pytest --numprocesses=2 --dist=loadfile $(TESTS)
+	$(VENV)/bin/python -m pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder $(TESTS)
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .

@@ -6,6 +6,14 @@ import pytest
 
 from tests.helpers import ROOT
 
+# These files take minutes. Started last, one would leave the other process idle.
+SLOW = ("tfds", "learning", "training", "parity", "combinations", "two_stage", "detectors")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not any(word in item.path.name for word in SLOW))
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
