@@ -7,7 +7,7 @@ import pytest
 import mrfpn_jax
 from mrfpn_jax.commands.tables import summary_table
 from mrfpn_jax.config.defaults import efficientdet
-from mrfpn_jax.config.derived import derive_length, derive_schedule
+from mrfpn_jax.config.derived import derive_length, derive_schedule, short_run_advice
 from mrfpn_jax.config.keys import flatten, override
 from mrfpn_jax.config.loading import shipped_configs
 from mrfpn_jax.config.validation import validated
@@ -66,6 +66,13 @@ def test_two_stage_configs_keep_the_1x_schedule(name):
     assert f"{model.head.name}_r{model.backbone[6:]}_{model.neck.name}" == name
     assert (train.batch_size, train.steps, train.learning_rate) == (16, 90_000, 0.02)
     assert (config.data.image_size, config.data.scale_range) == ("800/1333", (0.8, 1))
+
+
+def test_only_a_short_run_is_told_what_would_do_better():
+    assert not list(short_run_advice(derived("fcos_r50_fpn", 118_287)))
+    optimizer, head = short_run_advice(derived("fcos_r50_fpn", 200, steps=300))
+    assert optimizer.endswith("optimizer=adamw")
+    assert head.endswith("name=fcos_improved")
 
 
 def test_epochs_replace_a_papers_steps():

@@ -5,6 +5,7 @@ no time to recover from a long warm-up, stale averages, strong jitter or noisy f
 """
 
 import math
+from collections.abc import Iterator
 
 from ml_collections import ConfigDict
 
@@ -33,7 +34,7 @@ def derive_schedule(config: ConfigDict, images: int) -> None:
     jitter = min(_ramp(steps / epoch, 25, 100), _ramp(steps, 2_000, 20_000))
     scale_range = (round(0.8 - 0.7 * jitter, 3), round(1.3 + 0.7 * jitter, 3))
     sgd_rate = config.train.sgd_rate_at_16 * batch / 16
-    adamw_rate = adamw_rate_at_8(config) * math.sqrt(batch / 8)
+    adamw_rate = _adamw_rate_at_8(config) * math.sqrt(batch / 8)
     warmup = max(round(epoch), 500) if config.train.schedule == "cosine" else 500
     derived = {
         "train.learning_rate": sgd_rate if config.train.optimizer == "sgd" else adamw_rate,
@@ -47,7 +48,24 @@ def derive_schedule(config: ConfigDict, images: int) -> None:
     fill_unset(config, derived)
 
 
-def adamw_rate_at_8(config: ConfigDict) -> float:
+def short_run_advice(config: ConfigDict) -> Iterator[str]:
+    """What would do better than a paper's choices, which are never changed unasked."""
+    if config.train.steps >= SHORT_RUN_STEPS:
+        return
+    if config.train.optimizer == "sgd":
+        rate = "" if config.model.freeze_bn else " --config.train.learning_rate=0.002"
+        yield (
+            "SGD learns little in so few steps. AdamW does much better: "
+            f"--config.train.optimizer=adamw{rate}"
+        )
+    if config.model.head.name == "fcos" and not config.model.head.centre_radius:
+        yield (
+            "FCOS's first version is slow to learn small objects. Centre sampling does better: "
+            "--config.model.head.name=fcos_improved"
+        )
+
+
+def _adamw_rate_at_8(config: ConfigDict) -> float:
     """With frozen BN, nothing rescales the backbone's outputs as its weights move."""
     return 2e-4 if config.model.freeze_bn else 1e-3
 

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from mrfpn_jax.config.derived import SHORT_RUN_STEPS, adamw_rate_at_8
+from mrfpn_jax.config.derived import short_run_advice
 from mrfpn_jax.console import say
 from mrfpn_jax.data.augment import Augmentation
 from mrfpn_jax.data.findings import Finding, grouped
@@ -132,12 +132,8 @@ class Trainer:
             f"({train.steps * train.batch_size / len(split):.3g} epochs), "
             f"{train.optimizer} at {train.learning_rate:.3g}"
         )
-        if train.optimizer == "sgd" and train.steps < SHORT_RUN_STEPS:
-            say(
-                "Note: SGD learns little in so few steps. AdamW does much better: "
-                "--config.train.optimizer=adamw "
-                f"--config.train.learning_rate={2 * adamw_rate_at_8(self.config):g}"
-            )
+        for note in short_run_advice(self.config):
+            say(f"Note: {note}")
         if start:
             say(f"Resuming from step {start:,}")
 
