@@ -46,14 +46,35 @@ def imported(folder, batch):
     )
 
 
-def gradient_error(case, gradients):
-    """Relative to the whole gradient."""
-    state = load_file(case.folder / "gradients.safetensors")
-    theirs = convert_torchvision(state, case.variables)["params"]
-    ours, theirs = (
-        np.concatenate([np.ravel(x) for x in jax.tree.leaves(tree)]) for tree in (gradients, theirs)
+def assert_same_losses(case, their_names, record_property):
+    """And gradients, where the peer saved some. Those are relative to the whole gradient."""
+
+    def total(params, variables):
+        variables, keys = {**variables, "params": params}, {"dropout": jax.random.key(0)}
+        losses = case.detector.apply(variables, case.batch, method="loss", rngs=keys)
+        return sum(losses.values()), losses
+
+    arguments, file = (
+        (case.variables["params"], case.variables),
+        case.folder / "gradients.safetensors",
     )
-    return relative_error(ours, theirs)
+    if file.exists():
+        gradients, losses = jax.jit(jax.grad(total, has_aux=True))(*arguments)
+        both = gradients, convert_torchvision(load_file(file), case.variables)["params"]
+        error = relative_error(
+            *(np.concatenate([*map(np.ravel, jax.tree.leaves(x))]) for x in both)
+        )
+        record_property("gradient_error", float(error))
+        # A ReLU whose input rounds to the other side of 0 changes its whole gradient.
+        assert error < 20 * TOLERANCE
+    else:
+        losses = jax.jit(total)(*arguments)[1]
+    errors = {
+        k: relative_error(x, case.theirs[f"loss_{their_names[k]}"]) for k, x in losses.items()
+    }
+    assert len(errors) == sum(key.startswith("loss_") for key in case.theirs)
+    record_property("error", float(max(errors.values())))
+    assert max(errors.values()) < TOLERANCE, errors
 
 
 def matched(boxes, labels, scores, their_boxes, their_labels, their_scores):

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 import mrfpn_jax
 from mrfpn_jax.weights.torchvision import import_torchvision
 from tests.helpers import relative_error
-from tests.parity import TOLERANCE, gradient_error, imported, matched, random_batch, write_input
+from tests.parity import TOLERANCE, assert_same_losses, imported, matched, random_batch, write_input
 
 SMALL, FULL = [(160, 224), (150, 130), (97, 224)], [(800, 1333)]
 # At 800x1344, torchvision's strides on the top levels are not powers of two.
@@ -66,22 +66,7 @@ def test_outputs_and_detections(case, record_property):
 
 
 def test_losses_and_gradients(case, record_property):
-    def total(params, variables):
-        losses = case.detector.apply({**variables, "params": params}, case.batch, method="loss")
-        return sum(losses.values()), losses
-
-    arguments = case.variables["params"], case.variables
-    if (case.folder / "gradients.safetensors").exists():
-        gradients, losses = jax.jit(jax.grad(total, has_aux=True))(*arguments)
-        record_property("gradient_error", float(error := gradient_error(case, gradients)))
-        # A ReLU whose input rounds to the other side of 0 changes its whole gradient.
-        assert error < 50 * TOLERANCE
-    else:
-        losses = jax.jit(total)(*arguments)[1]
-    errors = [relative_error(x, case.theirs[f"loss_{LOSSES[key]}"]) for key, x in losses.items()]
-    assert len(errors) == sum(key.startswith("loss_") for key in case.theirs)
-    record_property("error", float(max(errors)))
-    assert max(errors) < TOLERANCE
+    assert_same_losses(case, LOSSES, record_property)
 
 
 @pytest.mark.parametrize("case", ["retinanet_resnet18"], indirect=True)

@@ -11,7 +11,7 @@ import mrfpn_jax
 from mrfpn_jax import mask_patches
 from mrfpn_jax.weights.torchvision import import_torchvision
 from tests.helpers import relative_error
-from tests.parity import TOLERANCE, gradient_error, imported, matched, random_batch, write_input
+from tests.parity import TOLERANCE, assert_same_losses, imported, matched, random_batch, write_input
 from tests.tiny import sample_in_a_fixed_order
 
 CASES = {
@@ -19,11 +19,11 @@ CASES = {
     "fasterrcnn_resnet50_fpn": [(480, 660)],
 }
 LOSSES = {
-    "objectness_loss": "objectness",
-    "proposal_loss": "rpn_box_reg",
-    "class_loss": "classifier",
-    "box_loss": "box_reg",
-    "mask_loss": "mask",
+    "objectness_loss": "loss_objectness",
+    "proposal_loss": "loss_rpn_box_reg",
+    "class_loss": "loss_classifier",
+    "box_loss": "loss_box_reg",
+    "mask_loss": "loss_mask",
 }
 
 
@@ -86,25 +86,7 @@ def test_proposals_detections_and_masks(case, record_property):
 
 def test_losses_and_gradients_on_the_same_samples(case, monkeypatch, record_property):
     sample_in_a_fixed_order(monkeypatch)
-
-    def total(params, variables):
-        variables, keys = {**variables, "params": params}, {"dropout": jax.random.key(0)}
-        losses = case.detector.apply(variables, case.batch, method="loss", rngs=keys)
-        return sum(losses.values()), losses
-
-    arguments = case.variables["params"], case.variables
-    if (case.folder / "gradients.safetensors").exists():
-        gradients, losses = jax.jit(jax.grad(total, has_aux=True))(*arguments)
-        record_property("gradient_error", float(error := gradient_error(case, gradients)))
-        assert error < 50 * TOLERANCE
-    else:
-        losses = jax.jit(total)(*arguments)[1]
-    errors = {
-        k: relative_error(x, case.theirs[f"loss_loss_{LOSSES[k]}"]) for k, x in losses.items()
-    }
-    assert len(errors) == sum(key.startswith("loss_") for key in case.theirs)
-    record_property("error", float(max(errors.values())))
-    assert max(errors.values()) < TOLERANCE, errors
+    assert_same_losses(case, LOSSES, record_property)
 
 
 @pytest.mark.parametrize("case", ["mask_rcnn_resnet18"], indirect=True)

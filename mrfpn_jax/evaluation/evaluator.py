@@ -105,19 +105,15 @@ class Evaluator:
         kept = found.valid & np.isin(found.labels, self._reported) & sizes.all(1, keepdims=True)
         rows = np.nonzero(kept)[0]
         image, labelled = positions[rows], self.split.sizes[positions[rows]]
-        upright, back = (
-            turn_sizes(labelled, self.split.turns[image]),
-            INVERSE[self.split.turns[image]],
-        )
+        turns = self.split.turns[image]
+        upright, back = turn_sizes(labelled, turns), INVERSE[turns]
         boxes = found.boxes[kept] * np.tile((upright / sizes[rows])[:, ::-1], 2)
         boxes = np.round(turn_boxes(boxes, upright, back) * _PIXEL_STEPS) / _PIXEL_STEPS
-        results = Results(
-            image, boxes, found.scores[kept].astype(float).round(7), found.labels[kept]
-        )
-        if found.masks is None:
-            return results
-        masks = map(pasted, map(turn_pixels, found.masks[kept], back), boxes, labelled)
-        return results._replace(masks=np.array(list(masks), object))
+        columns = [image, boxes, found.scores[kept].astype(float).round(7), found.labels[kept]]
+        if found.masks is not None:
+            masks = map(pasted, map(turn_pixels, found.masks[kept], back), boxes, labelled)
+            columns.append(np.array(list(masks), object))
+        return Results(*columns)
 
     def score(
         self, results: Results, readable: np.ndarray, step: int, weights: str, trained_on: int = 0
@@ -136,9 +132,8 @@ class Evaluator:
             "labelled": split.labelled,
         }
         if not split.labelled:
-            submission = (
-                {"submission": SUBMISSION_FILE} if split.voc_year and not self._as_proposals else {}
-            )
+            can_submit = split.voc_year and not self._as_proposals
+            submission = {"submission": SUBMISSION_FILE} if can_submit else {}
             return {**report, **dict.fromkeys(METRICS), "per_class": {}, **submission}
         return report | scores(results, split, self._config.eval, self._as_proposals)
 
