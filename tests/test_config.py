@@ -75,6 +75,12 @@ def test_only_a_short_run_is_told_what_would_do_better():
     assert head.endswith("name=fcos_improved")
 
 
+def test_frozen_bn_gets_a_gentle_start_and_a_lower_rate_on_a_short_run():
+    long, short = (derived("faster_rcnn_r50_fpn", 200, steps=n).train for n in (90_000, 100))
+    assert (long.learning_rate, long.warmup_steps, long.warmup_from) == (0.02, 1000, 0.001)
+    assert (short.learning_rate, short.warmup_steps) == (pytest.approx(0.002), 10)
+
+
 def test_epochs_replace_a_papers_steps():
     assert derived("fcos_r50_fpn", 200, epochs=2).train.steps == 50
 

@@ -38,7 +38,14 @@ class Linear(Detector):
 def run(values, **settings):
     """The state by name after each step, and the last step's metrics."""
     train = mrfpn_jax.get_config("mrfpn_d0").train
-    train.update(steps=4, warmup_steps=1, learning_rate=0.1, weight_decay=0.5, ema_decay=0.15)
+    train.update(
+        steps=4,
+        warmup_steps=1,
+        warmup_from=0.1,
+        learning_rate=0.1,
+        weight_decay=0.5,
+        ema_decay=0.15,
+    )
     train.update(settings)
     detector, devices = Linear(), Devices()
     packing = Packing(detector)
@@ -86,7 +93,7 @@ def test_the_rate_falls_as_a_cosine():
 
 def test_the_rate_falls_in_two_steps():
     train = mrfpn_jax.get_config("fcos_r50_mgfpn").train
-    train.update(learning_rate=0.01, warmup_steps=500)
+    train.update(learning_rate=0.01, warmup_steps=500, warmup_from=0.1)
     steps = (0, 250, 500, 59_999, 60_000, 79_999, 80_000)
     rates = list(map(learning_rate_schedule(train), steps))
     assert rates == pytest.approx([0.001, 0.0055, 0.01, 0.01, 1e-3, 1e-3, 1e-4])

@@ -122,6 +122,7 @@ def efficientdet(size: int) -> ConfigDict:
             "sgd_rate_at_16": 0.02,
             "schedule": "cosine",
             "warmup_steps": placeholder(int),
+            "warmup_from": placeholder(float),
             "momentum": 0.9,
             "weight_decay": 4e-5,
             "clip_norm": 10.0,

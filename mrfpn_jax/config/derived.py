@@ -35,10 +35,14 @@ def derive_schedule(config: ConfigDict, images: int) -> None:
     scale_range = (round(0.8 - 0.7 * jitter, 3), round(1.3 + 0.7 * jitter, 3))
     sgd_rate = config.train.sgd_rate_at_16 * batch / 16
     adamw_rate = _adamw_rate_at_8(config) * math.sqrt(batch / 8)
-    warmup = max(round(epoch), 500) if config.train.schedule == "cosine" else 500
+    is_one_x = config.train.schedule == "steps"
+    warmup = 1000 if is_one_x else max(round(epoch), 500)
+    if config.model.freeze_bn:  # the full rate then diverges after a warm-up that is cut short
+        sgd_rate *= math.sqrt(min(steps / SHORT_RUN_STEPS, 1))
     derived = {
         "train.learning_rate": sgd_rate if config.train.optimizer == "sgd" else adamw_rate,
         "train.warmup_steps": min(warmup, steps // 10),
+        "train.warmup_from": 0.001 if is_one_x and config.train.optimizer == "sgd" else 0.1,
         "train.ema_decay": min(max(1 - 20 / steps, 0.0), 0.9998),
         "model.bn_momentum": min(max(1 - 30 / steps, 0.9), 0.99),
         "model.head.output_init": "small" if steps < SHORT_RUN_STEPS else "fan_in",

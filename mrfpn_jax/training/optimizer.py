@@ -9,11 +9,12 @@ _DROPS = (60 / 90, 80 / 90)
 
 
 def learning_rate_schedule(train: ConfigDict) -> optax.Schedule:
-    """A linear warm-up from a tenth of the peak, then a cosine to zero or two steps down."""
+    """A linear warm-up to the peak, then a cosine to zero or two steps down."""
     peak, warmup = train.learning_rate, min(train.warmup_steps, train.steps - 1)
+    first = peak * train.warmup_from
     if train.schedule == "cosine":
-        return optax.warmup_cosine_decay_schedule(peak / 10, peak, warmup, train.steps)
-    rise = optax.linear_schedule(peak / 10, peak, warmup) if warmup else lambda _: peak
+        return optax.warmup_cosine_decay_schedule(first, peak, warmup, train.steps)
+    rise = optax.linear_schedule(first, peak, warmup) if warmup else lambda _: peak
     drops = [round(share * train.steps) for share in _DROPS]
     return lambda step: rise(step) * 0.1 ** sum(1.0 * (step >= drop) for drop in drops)
 
