@@ -2,7 +2,7 @@ VENV ?= .venv
 PEERS := .venv-peers
 SETUP := requirements.txt pyproject.toml launch/setup.sh
 
-.PHONY: quickstart test lint install peers benchmark
+.PHONY: quickstart test test-long lint install peers benchmark
 
 quickstart: install
 	$(VENV)/bin/python -m mrfpn_jax.main --config=configs/quickstart.py
@@ -10,6 +10,9 @@ quickstart: install
 # Compiling keeps only one core busy, so two files run at a time.
 test: $(VENV)/.dev
 	$(VENV)/bin/python -m pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder $(TESTS)
+
+test-long:
+	$(MAKE) test TESTS="-m long"
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .

@@ -7,7 +7,15 @@ import pytest
 from tests.helpers import ROOT
 
 # These files take minutes. Started last, one would leave the other process idle.
-SLOW = ("tfds", "learning", "training", "parity", "combinations", "two_stage", "detectors")
+SLOW = ("training", "parity", "combinations", "two_stage", "detectors", "weights", "own_")
+
+
+def pytest_configure(config):
+    """Gives each process cores of its own: XLA's threads spin while they wait for each other."""
+    if hasattr(config, "workerinput") and hasattr(os, "sched_setaffinity"):
+        cores, worker = sorted(os.sched_getaffinity(0)), config.workerinput
+        own = cores[int(worker["workerid"].removeprefix("gw")) :: worker["workercount"]]
+        os.sched_setaffinity(0, own or cores)
 
 
 @pytest.hookimpl(trylast=True)

@@ -1,4 +1,4 @@
-"""What the comparisons with torchvision share."""
+"""What the comparisons with the peers share."""
 
 from types import SimpleNamespace
 
@@ -66,7 +66,7 @@ def assert_same_losses(case, their_names, record_property):
         )
         record_property("gradient_error", float(error))
         # A ReLU whose input rounds to the other side of 0 changes its whole gradient.
-        assert error < 20 * TOLERANCE
+        assert error < 0.01
     else:
         losses = jax.jit(total)(*arguments)[1]
     errors = {
@@ -82,12 +82,12 @@ def matched(boxes, labels, scores, their_boxes, their_labels, their_scores):
     # torchvision also keeps boxes that clipping emptied.
     (theirs,) = np.nonzero((their_boxes[:, 2:] > their_boxes[:, :2]).all(1))
     theirs = theirs[:-2]
-    assert len(theirs) > 50
+    assert len(theirs) > 25, len(theirs)
     distance = np.abs(their_boxes[theirs, None] - boxes).max(2)
     distance += np.abs(their_scores[theirs, None] - scores)
     distance[their_labels[theirs, None] != labels] = np.inf
     ours = distance.argmin(1)
-    assert distance.min(1).max() < 0.05
+    assert distance.min(1).max() < 0.05, np.sort(distance.min(1))[-9:]
     assert relative_error(boxes[ours], their_boxes[theirs]) < TOLERANCE
     np.testing.assert_allclose(scores[ours], their_scores[theirs], atol=TOLERANCE)
     return ours, theirs

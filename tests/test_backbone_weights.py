@@ -57,9 +57,14 @@ def test_imagenet_weights_give_timms_features(hub, peer, folder, record_property
     assert max(errors) < 1e-4
 
 
-def test_larger_backbones_give_timms_features_from_a_file(peer, folder, record_property):
-    names = [f"tf_efficientnet_b{size}" for size in range(2, 7)]
-    names += ["resnet101", "resnext101_32x8d", "resnext101_64x4d"]
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["tf_efficientnet_b2", "resnet101", "resnext101_32x8d", "resnext101_64x4d"],
+        pytest.param([f"tf_efficientnet_b{n}" for n in range(3, 7)], marks=pytest.mark.long),
+    ],
+)
+def test_larger_backbones_give_timms_features_from_a_file(names, peer, folder, record_property):
     peer("timm_reference", folder, *names)
     errors = [feature_error(folder, name, str(folder / f"{name}.safetensors")) for name in names]
     record_property("error", float(max(errors)))

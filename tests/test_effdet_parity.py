@@ -15,6 +15,7 @@ from mrfpn_jax.models.build import build_detector
 from mrfpn_jax.structures import Batch
 from mrfpn_jax.weights.effdet import convert_effdet, import_effdet
 from tests.helpers import random_boxes, relative_error
+from tests.parity import write_input
 
 TOLERANCE = 1e-4
 # At 160 and 320 the levels do not halve exactly.
@@ -24,9 +25,12 @@ CASES = {
     "efficientdet_d1": (320, 160),
     "tf_efficientdet_d1": (256, 256),
 }
+LONG = dict.fromkeys(["efficientdet_d1", "tf_efficientdet_d1"], pytest.mark.long)
 
 
-@pytest.fixture(scope="module", params=CASES)
+@pytest.fixture(
+    scope="module", params=[pytest.param(name, marks=LONG.get(name, ())) for name in CASES]
+)
 def case(request, peer, tmp_path_factory):
     name, folder = request.param, tmp_path_factory.mktemp("effdet")
     random, size = np.random.default_rng(0), CASES[name]
@@ -38,7 +42,7 @@ def case(request, peer, tmp_path_factory):
         valid=np.arange(12) < np.array([[11], [0], [3]]),
     )
     images = (batch.images / 255 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)
-    np.savez(folder / "in.npz", **batch._replace(images=images)._asdict())
+    write_input(folder := folder / name, batch._replace(images=images))
     peer("effdet_reference", name, folder)
     config, variables = import_effdet(folder / "state.safetensors", name)
     config.model.stochastic_depth = 0.0

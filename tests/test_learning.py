@@ -2,7 +2,11 @@
 
 import json
 
+import pytest
+
 from tests.helpers import cli, flags
+
+pytestmark = pytest.mark.long
 
 
 def test_the_quickstart_learns_shapes(tmp_path):

@@ -109,6 +109,7 @@ def test_voc_records_hold_the_labels_of_the_xml(voc_dir):
     assert catalog.load(catalog.usual.pair("07+12")[1]).voc_year == 2007
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("route", ["folder", "tfds"])
 def test_mrfpn_d1_at_its_own_size(route, request, data, hub, tmp_path, record_property):
     settings = {"train.batch_size": 2, "train.steps": 100}

@@ -21,7 +21,7 @@ from mrfpn_jax.data.sources.formats import absolute_names
 from mrfpn_jax.devices import Devices
 from mrfpn_jax.models.build import build_detector
 from mrfpn_jax.models.detectors.pyramidal import Pyramidal
-from mrfpn_jax.models.variables import initial_variables, variable_shapes
+from mrfpn_jax.models.variables import initial_variables
 from mrfpn_jax.weights.timm import default_conventions
 
 _TIMED_RUNS = 20
@@ -36,10 +36,10 @@ def summary(config: ConfigDict, timed: bool) -> dict[str, Any]:
     probe_neck(config)
     detector = build_detector(config, devices.dtype)
     size = max((canvas.shape for canvas in canvases(config.data.image_size)), key=math.prod)
-    shapes = variable_shapes(detector)
     image = jax.ShapeDtypeStruct((1, *size, 3), devices.dtype)
     # Initialising runs each layer once, with no loop around the mask head.
-    flops = _multiply_adds(jax.make_jaxpr(detector.init)(jax.random.key(0), image).jaxpr)
+    program, shapes = jax.make_jaxpr(detector.init, return_shape=True)(jax.random.key(0), image)
+    flops = _multiply_adds(program.jaxpr)
     parts = {
         part: {
             "parameters": sum(leaf.size for leaf in jax.tree.leaves(shapes["params"][part])),
