@@ -101,7 +101,7 @@ def test_detections(case, method):
     detect = jax.jit(lambda *inputs: detector.apply(*inputs, method="detect"))
     found = jax.device_get(detect(case.variables, case.batch.images, case.batch.sizes))
     assert found.valid.all()
-    for boxes, scores, labels, _, theirs in zip(*found, case.theirs[method], strict=True):
+    for boxes, scores, labels, _, theirs in zip(*found[:4], case.theirs[method], strict=True):
         # effdet also keeps boxes that clipping emptied. Near ties may swap places.
         theirs = theirs[(theirs[:, 2:4] > theirs[:, :2]).all(1)][:-2]
         assert len(theirs) > 80

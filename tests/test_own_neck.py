@@ -30,7 +30,7 @@ def run(tmp_path_factory):
 
 
 def test_it_learns_and_stores_its_keys(run):
-    assert read_json(run / "eval.json")["AP50"] > 0.5
+    assert read_json(run / "eval.json")["AP"] > 0.2
     neck = read_json(run / "config.json")["config"]["model"]["neck"]
     assert (neck["name"], neck["options"]) == ("GatedNeck", {"gate_size": 5, "gate_bias": 1.0})
 

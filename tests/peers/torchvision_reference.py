@@ -29,9 +29,11 @@ def randomise(model, images):
     """Activations of about 1 throughout, and scores that are spread out."""
     for name, parameter in model.named_parameters():
         if parameter.ndim == 1:
-            # FCOS's boxes are empty where its distances are negative.
-            reach = 2 if "bbox_reg" in name and isinstance(model, detection.FCOS) else 0
-            parameter += reach + 0.1 * torch.randn_like(parameter)
+            # Or FCOS's boxes would be empty, and its scores too low to keep.
+            is_raised = "bbox_reg" in name or "cls_logits" in name
+            parameter += 2 * (
+                is_raised and isinstance(model, detection.FCOS)
+            ) + 0.1 * torch.randn_like(parameter)
         elif not name.startswith("backbone"):
             gain = 0.3 if "bbox" in name else 1.3
             parameter.normal_(0, gain * parameter[0].numel() ** -0.5)
