@@ -2,8 +2,8 @@
 
 from ml_collections import ConfigDict
 
-from mrfpn_jax.config.defaults import mgfpn_paper
+from mrfpn_jax.config.defaults import one_x
 
 
 def get_config() -> ConfigDict:
-    return mgfpn_paper("atss", "resnet50", "fpn")
+    return one_x("atss", "resnet50", "fpn")

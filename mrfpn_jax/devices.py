@@ -1,6 +1,7 @@
 """The devices of this host, as one data-parallel mesh."""
 
 import ctypes
+import math
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from mrfpn_jax.structures import Tree
 
 BATCH_AXIS = "batch"
 _FIRST_CUDA_WITH_BFLOAT16 = 8.0
+_LARGE_STEP_PIXELS = 2**20
 _COMPILE_CACHE_BYTES = 4 * 2**30
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 # glibc's mallopt parameters, and values like those it settles on by itself.
@@ -39,6 +41,14 @@ class Devices:
 
     def __str__(self) -> str:
         return f"{self.count} x {self.kind}, {self.dtype.name}"
+
+    def options_for(self, images: tuple[int, ...]) -> dict[str, Any]:
+        """What a step on `images` [B, H, W, 3] adds to `compiler_options`.
+
+        Each operation of a large step keeps all cores busy, so it can be ordered for memory.
+        """
+        is_large = self.is_cpu and math.prod(images[:3]) > _LARGE_STEP_PIXELS
+        return {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"} if is_large else {}
 
     def require_even_shares(self, batch_size: int, parts: int = 1) -> None:
         if batch_size % (shares := self.count * parts):

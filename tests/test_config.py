@@ -40,7 +40,6 @@ def test_mrfpn_configs_keep_the_papers_settings(name):
     ("name", "backbone", "batch", "steps", "scales"),
     [
         ("fcos_r50", "resnet50", 8, 90_000, (1, 1)),
-        ("atss_r50", "resnet50", 8, 90_000, (1, 1)),
         ("fcos_mobilenetv2", "mobilenetv2", 16, 90_000, (1, 1)),
         ("fcos_r101", "resnet101", 16, 180_000, (0.8, 1)),
         ("fcos_x101_32x8d", "resnext101_32x8d", 16, 180_000, (0.8, 1)),
@@ -50,7 +49,7 @@ def test_mrfpn_configs_keep_the_papers_settings(name):
 def test_mgfpn_configs_keep_the_papers_settings(name, neck, backbone, batch, steps, scales):
     config = validated(derived(f"{name}_{neck}", 118_287))
     train, model = config.train, config.model
-    assert (model.head.name, model.backbone, model.neck.name) == (name[:4], backbone, neck)
+    assert (model.head.name, model.backbone, model.neck.name) == ("fcos", backbone, neck)
     assert (train.batch_size, train.steps, train.learning_rate) == (batch, steps, 0.01)
     assert (train.optimizer, train.schedule, train.weight_decay) == ("sgd", "steps", 1e-4)
     assert (config.data.image_size, config.data.scale_range) == ("800/1333", scales)

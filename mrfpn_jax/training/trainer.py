@@ -173,7 +173,9 @@ class Trainer:
             for shape in shapes:
                 batch = like._replace(images=jax.ShapeDtypeStruct((size, *shape, 3), np.uint8))
                 lowered = step.lower(state, batch, np.uint32(0), np.int32(0))
-                compiling[shape] = pool.submit(lowered.compile)
+                compiling[shape] = pool.submit(
+                    lowered.compile, self.devices.options_for(batch.images.shape)
+                )
         compiled = {shape: future.result() for shape, future in compiling.items()}
         say(f"Compiled in {time.perf_counter() - started:.1f} s")
         return lambda state, batch, *rest: compiled[batch.images.shape[1:3]](state, batch, *rest)
