@@ -3,12 +3,15 @@
 import math
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from mrfpn_jax.structures import Tensor
 
 # Keeps exp() finite for an untrained head.
 _MAX_LOG_GROWTH = math.log(1000 / 16)
+# The heads of Fast R-CNN and ATSS predict offsets times these.
+OFFSET_WEIGHTS = np.array([10, 10, 5, 5], np.float32)
 
 
 def area(boxes: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from jax import Array, lax
 from mrfpn_jax.ops.boxes import area
 from mrfpn_jax.ops.convolution.common import total
 from mrfpn_jax.ops.normalization import at_least_float32
+from mrfpn_jax.ops.sampling import take
 from mrfpn_jax.ops.slots import map_slots, scan_slots
 
 # FPN's rule: a box of this side is pooled from this level, and none from above the last.
@@ -83,7 +84,7 @@ class FlatPyramid:
         row, column = jnp.divmod(cells - first, width)
         row, column = row + np.arange(-1, 2)[:, None], column + np.arange(-1, 2)
         inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
-        return jnp.where(inside[..., None], _take(self.table, first + row * width + column), 0)
+        return jnp.where(inside[..., None], take(self.table, first + row * width + column), 0)
 
     def align(self, boxes: Array, bins: int, aligned: bool, used: Array | int) -> Array:
         """[B, N, bins, bins, C] for the first `used` of `boxes` [B, N, 4], in image pixels."""
@@ -97,10 +98,6 @@ class FlatPyramid:
         rows = first[..., None, None] + rows * width[..., None, None]
         columns = _taps(boxes, 0, width, bins, _SAMPLES, _SAMPLES)
         return _pool(self.table, ((rows, row_weights), columns), used, self.table.shape)
-
-
-def _take(table: Array, rows: Array) -> Array:
-    return jax.vmap(partial(jnp.take, axis=0, mode="clip"))(table, rows)
 
 
 def _crossed(taps: Any) -> tuple[Array, Array]:
@@ -119,7 +116,7 @@ def _lot(taps: Any) -> int:
 @partial(jax.custom_vjp, nondiff_argnums=(3,))
 def _pool(table: Array, taps: Any, used: Array | int, shape: tuple[int, ...]) -> Array:
     def pooled(taps: Any) -> Array:
-        terms = (_take(table, r) * w[..., None] for r, w in zip(*_crossed(taps), strict=True))
+        terms = (take(table, r) * w[..., None] for r, w in zip(*_crossed(taps), strict=True))
         return total(terms).astype(table.dtype)
 
     return map_slots(pooled, taps, used, _lot(taps))

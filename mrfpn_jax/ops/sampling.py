@@ -1,5 +1,6 @@
 """Drawing a balanced sample of anchors or proposals."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -27,11 +28,11 @@ def sample(key: Array, positive: Array, negative: Array, size: int, most_positiv
     )
     is_positive = (drawn >= 0) & (jnp.arange(size) < most_positives)
     place = jnp.maximum(jnp.arange(size) - is_positive.sum(1, keepdims=True), 0)
-    others, negatives = (jnp.take_along_axis(x, place, 1) for x in (others, negatives))
+    others, negatives = take(others, place), take(negatives, place)
     chosen = jnp.where(is_positive, positives, negatives)
     return Sample(chosen, is_positive, is_positive | (others >= 0))
 
 
 def take(slots: Array, index: Array) -> Array:
-    """Each image's `index` [B, S] of its `slots` [B, N, ...]."""
-    return jax.vmap(lambda x, rows: x[rows])(slots, index)
+    """Each image's `index` [B, ...] of its `slots` [B, N, ...]."""
+    return jax.vmap(partial(jnp.take, axis=0, mode="clip"))(slots, index)

@@ -20,7 +20,6 @@ from mrfpn_jax.ops.matching import Levels, Rule, by_range, by_statistics
 _MAX_LOG_DISTANCE = math.log(2**15)
 _FINEST_LEVEL, _FIRST_REACH = 3, 2.0  # an untrained FCOS box reaches this many strides
 _FIRST_LOG_REACH = math.log(_FIRST_REACH * 2**_FINEST_LEVEL)
-_ATSS_WEIGHTS = np.array([10, 10, 5, 5], np.float32)
 _IS_BOX = np.arange(5) < 4
 
 
@@ -111,4 +110,4 @@ class ATSS(Centred):
         return by_statistics(levels)
 
     def decode(self, outputs: Array, anchors: Array) -> Array:
-        return box_ops.decode(outputs[..., :4] / _ATSS_WEIGHTS, anchors)
+        return box_ops.decode(outputs[..., :4] / box_ops.OFFSET_WEIGHTS, anchors)

@@ -5,7 +5,6 @@ from typing import ClassVar, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from mrfpn_jax import mask_patches
@@ -23,7 +22,6 @@ from mrfpn_jax.structures import Batch, Detections, Tree
 
 _POSITIVE_IOU, _POSITIVE_SHARE = 0.5, 4
 _CANDIDATES_PER_LEVEL = 2000
-_OFFSET_WEIGHTS = np.array([10, 10, 5, 5], np.float32)
 _BOX_BINS, _MASK_BINS = 7, 14
 _MASKS_AT_A_TIME = 16
 # A positive region is at most twice as long as its object.
@@ -58,7 +56,9 @@ class FasterRCNN(RPN):
         def one_image(logits: Array, offsets: Array, given: Detections, size: Array) -> Detections:
             scores = jnp.where(given.valid[:, None], self.cut(nn.softmax(logits)[:, 1:]), 0)
             scores, chosen, labels = top_pairs(scores, self.candidate_count)
-            boxes = box_ops.decode(offsets[chosen, labels] / _OFFSET_WEIGHTS, given.boxes[chosen])
+            boxes = box_ops.decode(
+                offsets[chosen, labels] / box_ops.OFFSET_WEIGHTS, given.boxes[chosen]
+            )
             return self.best_of(boxes, scores, labels, size)
 
         outputs = self.box_head(self.pooled(cells, proposals.boxes, proposals.valid, _BOX_BINS))
@@ -90,7 +90,7 @@ class FasterRCNN(RPN):
         errors = -jnp.take_along_axis(nn.log_softmax(logits), outputs, 2)[..., 0]
         offsets = jnp.take_along_axis(offsets, labels[..., None, None], 2)[:, :, 0]
         objects = take(batch.boxes, slot)
-        box_errors = self.offset_errors(offsets, boxes, objects, positive, _OFFSET_WEIGHTS)
+        box_errors = self.offset_errors(offsets, boxes, objects, positive, box_ops.OFFSET_WEIGHTS)
         # The two differ only where proposals run out. Ours needs no pass through the network.
         drawn = valid.sum() if self.like_torchvision else batch.present.sum() * valid.shape[1]
         count = self.divisor("regions", drawn, 1)
