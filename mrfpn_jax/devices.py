@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +18,13 @@ from mrfpn_jax.structures import Tree
 
 BATCH_AXIS = "batch"
 _FIRST_CUDA_WITH_BFLOAT16 = 8.0
+_CPU_OPTIONS = {
+    # XLA's default of 256 bits leaves half of each AVX-512 register unused.
+    "xla_cpu_prefer_vector_width": 512,
+    # Without its barriers, what is recomputed to save memory is computed early and kept.
+    "xla_disable_hlo_passes": "cse_barrier_expander",
+}
+_BACKEND_OPTIONS = "--xla_backend_extra_options"
 _LARGE_STEP_PIXELS = 2**20
 _COMPILE_CACHE_BYTES = 4 * 2**30
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
@@ -36,8 +44,7 @@ class Devices:
         self.replicated = NamedSharding(self.mesh, PartitionSpec())
         self.sharded = NamedSharding(self.mesh, PartitionSpec(BATCH_AXIS))
         self.dtype = jnp.dtype(best_precision(first) if precision == "auto" else precision)
-        # XLA's default of 256 bits leaves half of each AVX-512 register unused.
-        self.compiler_options = {"xla_cpu_prefer_vector_width": 512} if self.is_cpu else None
+        self.compiler_options = _CPU_OPTIONS if self.is_cpu else None
 
     def __str__(self) -> str:
         return f"{self.count} x {self.kind}, {self.dtype.name}"
@@ -104,6 +111,12 @@ def best_precision(device: Any) -> str:
 def _configure_jax() -> None:
     # Runs CPU programs on the calling thread: glibc keeps large blocks for the main one alone.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
+    # LLVM would unroll a loop over 16 or 24 channels, and then not vectorise it. XLA takes this
+    # option from the environment alone, once.
+    if _BACKEND_OPTIONS not in (flags := os.environ.get("XLA_FLAGS", "")):
+        os.environ["XLA_FLAGS"] = (
+            f"{flags} {_BACKEND_OPTIONS}=xla_cpu_disable_loop_unrolling".strip()
+        )
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "xla"))
         jax.config.update("jax_compilation_cache_max_size", _COMPILE_CACHE_BYTES)

@@ -32,6 +32,7 @@ FREE_KEYS = frozenset(
         "train.sgd_rate_at_16",  # acts through train.learning_rate
         "train.epochs",  # acts through train.steps
         "train.precision",
+        "train.remat",
         "train.log_every",
         "train.checkpoint_every",
         "train.keep_checkpoints",

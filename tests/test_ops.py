@@ -71,21 +71,22 @@ def test_resize_between_levels_that_do_not_halve():
     assert resize(row[:, :, :3], (1, 5)).ravel().tolist() == [5, 5, 1, 1, -2]
 
 
-@pytest.mark.parametrize("gamma", [0.0, 1.5, 2.0])
+@pytest.mark.parametrize("gamma", [0.0, 0.7, 1.5, 2.0])
 def test_focal_loss_equals_optax(gamma):
-    logits, targets = 4 * normal(0, 500), normal(1, 500) > 0
+    logits, labels = 4 * normal(0, 2, 50, 5), np.arange(100).reshape(2, 50) % 6 - 1
+    targets = jax.nn.one_hot(labels, 5)
     assert_same_values_and_gradients(
-        lambda x: focal_loss(x, targets, 0.25, gamma),
-        lambda x: optax.sigmoid_focal_loss(x, targets.astype("f"), alpha=0.25, gamma=gamma),
+        lambda x: focal_loss(x, labels, 0.25, gamma),
+        lambda x: optax.sigmoid_focal_loss(x, targets, alpha=0.25, gamma=gamma).sum(-1),
         logits,
     )
 
 
 def test_focal_loss_stays_finite_for_huge_logits():
-    logits, targets = np.float32([-1e4, 1e4, -1e4, 1e4]), np.array([True, True, False, False])
-    loss, gradient = jax.value_and_grad(lambda x: focal_loss(x, targets, 0.25, 1.5).sum())(logits)
+    logits, labels = np.float32([[-1e4], [1e4], [-1e4], [1e4]]), np.array([0, 0, -1, -1])
+    loss, gradient = jax.value_and_grad(lambda x: focal_loss(x, labels, 0.25, 1.5).sum())(logits)
     assert loss == pytest.approx(1e4)
-    np.testing.assert_allclose(gradient, [-0.25, 0, 0, 0.75])
+    np.testing.assert_allclose(gradient[:, 0], [-0.25, 0, 0, 0.75])
 
 
 def test_huber_loss_equals_optax():
@@ -130,7 +131,7 @@ def test_anchors_by_hand(layout, second_cell):
 @pytest.mark.parametrize("count", [1, 40, 400, 5000])
 def test_top_pairs_equal_a_full_sort(count):
     logits = normal(count, 200, 7) + 2 * normal(1, 200, 1)
-    values, anchors, labels = top_pairs(jnp.asarray(logits), count)
+    values, anchors, labels = top_pairs(logits.max(1), lambda rows: logits[rows], count)
     np.testing.assert_array_equal(values, np.sort(logits, None)[::-1][:count])
     np.testing.assert_array_equal(logits[anchors, labels], values)
 

@@ -115,6 +115,7 @@ def efficientdet(size: int) -> ConfigDict:
         "train": {
             "batch_size": 16,
             "accumulate": 1,
+            "remat": False,
             "epochs": FieldReference(100.0),
             "steps": placeholder(int),
             "optimizer": "sgd",

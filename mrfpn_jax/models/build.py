@@ -54,7 +54,7 @@ def build_detector(config: ConfigDict, dtype: DTypeLike = jnp.float32) -> Pyrami
     else:
         tower = partial(DenseHead, group_norm=head.group_norm)
     parts = {
-        "backbone": _backbone(model, norm, finest_level(config)),
+        "backbone": _backbone(model, norm, finest_level(config), config.train.remat),
         "neck": _neck(model, norm),
         "tower": partial(tower, depth=head.depth, output_init=head.output_init),
         "anchors": anchors,
@@ -69,13 +69,14 @@ def _made(module: Any, values: dict[str, Any]) -> Any:
     return module(**{name: value for name, value in values.items() if name in names})
 
 
-def _backbone(model: ConfigDict, norm: Norm, finest: int) -> Backbone:
+def _backbone(model: ConfigDict, norm: Norm, finest: int, remat: bool) -> Backbone:
     epsilon = _BACKBONE_EPSILON[model.padding] if model.bn_epsilon is None else model.bn_epsilon
     shared: dict[str, Any] = {
         "levels": tuple(range(finest, 6)),
         "norm": partial(norm, epsilon=epsilon),
         "freeze_bn": model.freeze_bn,
         "frozen_stages": model.frozen_stages,
+        "remat": remat,
     }
     if model.backbone in LAYOUTS:
         blocks, groups, group_width = LAYOUTS[model.backbone]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Literal
 
 import flax.linen as nn
@@ -14,11 +15,14 @@ from mrfpn_jax.ops.normalization import (
     Activation,
     at_least_float32,
     batch_norm,
+    batch_norm_of_product,
     group_norm,
     identity,
     normalize,
+    pays_to_fold,
 )
 from mrfpn_jax.ops.padding import Padding
+from mrfpn_jax.ops.products import gated_product, product
 
 # Level n holds an NHWC map of stride 2**n.
 Pyramid = Mapping[int, Array]
@@ -45,10 +49,13 @@ class Pointwise(nn.Module):
     bias_init: Initializer | None = None
 
     @nn.compact
-    def __call__(self, x: Array) -> Array:
-        kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.features), jnp.float32)
-        y = _biased(self, x.reshape(-1, x.shape[-1]) @ kernel.astype(x.dtype))
-        return y.reshape(*x.shape[:-1], self.features)
+    def kernel_for(self, x: Array) -> Array:
+        return self.param("kernel", self.kernel_init, (x.shape[-1], self.features), jnp.float32)
+
+    @nn.compact
+    def __call__(self, x: Array, gate: Array | None = None) -> Array:
+        """`gate` [B, C] scales each image's input channels first."""
+        return _biased(self, gated_product(x, self.kernel_for(x), gate))
 
 
 class Conv(nn.Module):
@@ -76,12 +83,20 @@ def _biased(layer: Pointwise | Conv, y: Array) -> Array:
     return y + layer.param("bias", layer.bias_init, (layer.features,), jnp.float32).astype(y.dtype)
 
 
-def squeeze_and_excite(x: Array, hidden: int, activation: Activation, init: Initializer) -> Array:
-    """Gates channels by their means (Hu et al., 2018). Its two layers join the calling module."""
+def recomputing(module: nn.Module, train: bool, wanted: bool) -> Callable[..., Any]:
+    """Calls `module` with `train`. If `wanted`, the backward pass runs it again to save memory."""
+
+    def call(module: nn.Module, x: Any, *rest: Any) -> Any:
+        return module(x, train, *rest)
+
+    return partial(nn.remat(call) if wanted and train else call, module)
+
+
+def channel_gate(x: Array, hidden: int, activation: Activation, init: Initializer) -> Array:
+    """[B, C] squeeze-and-excitation's (Hu et al., 2018). Its layers join the calling module."""
     zeros = nn.initializers.zeros
     gate = Pointwise(hidden, init, zeros, name="squeeze")(at_least_float32(x).mean((1, 2)))
-    gate = nn.sigmoid(Pointwise(x.shape[-1], init, zeros, name="excite")(activation(gate)))
-    return x * gate[:, None, None].astype(x.dtype)
+    return nn.sigmoid(Pointwise(x.shape[-1], init, zeros, name="excite")(activation(gate)))
 
 
 class GroupNorm(nn.Module):
@@ -145,12 +160,29 @@ class BatchNorm(nn.Module):
             centre = mean.value - input_bias
             return normalize(x, centre, variance.value, scale, bias, self.epsilon, self.activation)
         y, batch_mean, batch_variance = batch_norm(x, scale, bias, self.epsilon, self.activation)
+        self._track(mean, variance, batch_mean + input_bias, batch_variance, x)
+        return y
+
+    @nn.compact
+    def of_product(self, x: Array, kernel: Array, train: bool) -> Array:
+        """The same for `x @ kernel`, and faster where that is much wider than `x`."""
+        if self.frozen or not train or not pays_to_fold(x):
+            return self(product(x, kernel), train)
+        scale, bias, mean, variance = self._variables(kernel.shape[1])
+        y, batch_mean, batch_variance = batch_norm_of_product(
+            x, kernel, scale, bias, self.epsilon, self.activation
+        )
+        self._track(mean, variance, batch_mean, batch_variance, x)
+        return y
+
+    def _track(
+        self, mean: Any, variance: Any, batch_mean: Array, batch_variance: Array, x: Array
+    ) -> None:
         if not self.is_initializing():
             count = x.size // x.shape[-1]
             unbiased = batch_variance * (count / max(count - 1, 1))
-            mean.value += (1 - self.momentum) * (batch_mean + input_bias - mean.value)
+            mean.value += (1 - self.momentum) * (batch_mean - mean.value)
             variance.value += (1 - self.momentum) * (unbiased - variance.value)
-        return y
 
 
 # BatchNorm with its momentum and epsilon bound.

@@ -17,5 +17,10 @@ def isolated(function: Callable[..., Array], *arguments: Array) -> Array:
     return set_xla_metadata(jax.jit(function)(*arguments), inlineable="false")
 
 
+def stored(x: Array) -> Array:
+    """The same array, written to memory before anything reads it."""
+    return isolated(lambda same: same, x)
+
+
 def isolated_on_cpu(function: Callable[..., Array], *arguments: Array) -> Array:
     return lax.platform_dependent(*arguments, cpu=partial(isolated, function), default=function)

@@ -1,7 +1,7 @@
 """Choosing detections: exact top-k, and hard or soft non-maximum suppression, for one image."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,18 +15,17 @@ _TILE = 128
 
 
 def top_pairs(
-    logits: Array, count: int, score: Callable[[Array, Any], Array] = lambda logits, _: logits
+    best: Array, scores_of: Callable[[Array], Array], count: int
 ) -> tuple[Array, Array, Array]:
-    """The `count` best entries of `logits` [A, K]: their scores, anchors and classes.
+    """The `count` best of all [A, K] scores: their values, anchors and classes.
 
-    `score` takes rows of logits and the index of those rows. It must not fall as a logit rises.
+    `best` [A] holds each anchor's highest, and `scores_of` gives the rows of some anchors.
     """
-    anchors, classes = logits.shape
     # The best pairs can only lie in the `count` anchors whose own best class is highest.
-    best = score(logits.max(1, keepdims=True), slice(None))[:, 0]
-    _, shortlist = lax.top_k(best, min(count, anchors))
-    values, flat = lax.top_k(score(logits[shortlist], shortlist).ravel(), min(count, logits.size))
-    return values, shortlist[flat // classes], flat % classes
+    _, shortlist = lax.top_k(best, min(count, len(best)))
+    scores = scores_of(shortlist)
+    values, flat = lax.top_k(scores.ravel(), min(count, scores.size))
+    return values, shortlist[flat // scores.shape[1]], flat % scores.shape[1]
 
 
 def nms(
@@ -71,17 +70,20 @@ def _hard(
 
     def clashes(these: Array, those: Array) -> Array:
         is_close = iou(boxes[these][:, None], boxes[those]) > threshold
-        return is_close & (labels[these][:, None] == labels[those])
+        return (is_close & (labels[these][:, None] == labels[those])).astype(scores.dtype)
+
+    def is_clear(clashes: Array, standing: Array) -> Array:
+        return standing.astype(clashes.dtype) @ clashes == 0  # `any` is not vectorised
 
     def take_tile(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         start, count, kept = state
         tile, tile_scores = (lax.dynamic_slice_in_dim(x, start, _TILE) for x in (order, ranked))
-        earlier = clashes(order[kept], tile) & (jnp.arange(keep) < count)[:, None]
-        free, within = (tile_scores > 0) & ~earlier.any(0), clashes(tile, tile) & is_better
+        free = (tile_scores > 0) & is_clear(clashes(order[kept], tile), jnp.arange(keep) < count)
+        within = clashes(tile, tile) * is_better
         # Each round settles at least one more box, and usually nearly all.
         stay, _ = lax.while_loop(
             lambda rounds: (rounds[0] != rounds[1]).any(),
-            lambda rounds: (free & ~(within & rounds[0][:, None]).any(0), rounds[0]),
+            lambda rounds: (free & is_clear(within, rounds[0]), rounds[0]),
             (free, ~free),
         )
         places = jnp.where(stay, count + stay.cumsum() - 1, keep)

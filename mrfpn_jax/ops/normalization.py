@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from mrfpn_jax.ops.products import product
+
 Activation = Callable[[Array], Array]
 _Saved = tuple[Array, Array, Array, Array, Array]
 
@@ -41,6 +43,59 @@ def batch_norm(
     Under `jit`, a sharded batch gets the statistics of the global batch.
     """
     return _standardise(x, scale, bias, epsilon, activation, None)
+
+
+def pays_to_fold(x: Array) -> bool:
+    """Whether `batch_norm_of_product` saves more on large maps than it spends on matrices."""
+    return x.size // x.shape[-1] >= x.shape[-1] ** 2 / 16
+
+
+@partial(jax.jit, static_argnums=(4, 5))
+def batch_norm_of_product(
+    x: Array, kernel: Array, scale: Array, bias: Array, epsilon: float, activation: Activation
+) -> tuple[Array, Array, Array]:
+    """`batch_norm` of `x @ kernel`, with no pass over that product in either direction.
+
+    Its statistics follow from the mean and covariance of `x`, and fold into the kernel.
+    """
+    exact = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+    centre = _channel_mean(at_least_float32(x), None)
+    centred = (x - centre).astype(x.dtype)
+    covariance = _covariance(centred.reshape(-1, x.shape[-1]))
+    variance = jnp.maximum((exact(covariance, kernel) * kernel).sum(0), 0)
+    y = product(centred, kernel * scale * lax.rsqrt(variance + epsilon))
+    y = _activated(y, bias, activation)
+    return y, *lax.stop_gradient((exact(centre, kernel), variance))
+
+
+@jax.custom_vjp
+def _covariance(rows: Array) -> Array:
+    wide = jnp.promote_types(rows.dtype, jnp.float32)
+    return jnp.einsum("pi,pj->ij", rows, rows, preferred_element_type=wide) / len(rows)
+
+
+# One product, where autodiff would take two.
+_covariance.defvjp(
+    lambda rows: (_covariance(rows), rows),
+    lambda rows, d: (rows @ ((d + d.T) / len(rows)).astype(rows.dtype),),
+)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _activated(x: Array, bias: Array, activation: Activation) -> Array:
+    return activation(x + bias).astype(x.dtype)
+
+
+def _activated_gradients(
+    activation: Activation, saved: tuple[Array, Array], dy: Array
+) -> tuple[Array, Array]:
+    x, bias = saved
+    # Spelled unlike the forward pass, or XLA would keep that result instead of recomputing it.
+    (dz,) = jax.vjp(activation, x - lax.optimization_barrier(-bias))[1](at_least_float32(dy))
+    return dz.astype(x.dtype), dz.sum(range(dz.ndim - 1))
+
+
+_activated.defvjp(lambda x, bias, f: (_activated(x, bias, f), (x, bias)), _activated_gradients)
 
 
 def group_norm(

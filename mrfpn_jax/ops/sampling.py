@@ -36,3 +36,12 @@ def sample(key: Array, positive: Array, negative: Array, size: int, most_positiv
 def take(slots: Array, index: Array) -> Array:
     """Each image's `index` [B, ...] of its `slots` [B, N, ...]."""
     return jax.vmap(partial(jnp.take, axis=0, mode="clip"))(slots, index)
+
+
+def rows_of(parts: list[Array], index: Array) -> Array:
+    """`concatenate(parts)[index]`, without the copy."""
+    rows, start = jnp.take(parts[0], index, axis=0, mode="clip"), len(parts[0])
+    for part in parts[1:]:
+        own = jnp.take(part, index - start, axis=0, mode="clip")
+        rows, start = jnp.where(index[:, None] >= start, own, rows), start + len(part)
+    return rows

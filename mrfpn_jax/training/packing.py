@@ -4,11 +4,14 @@ The optimizer, the average and the finite check are then a few long loops. As on
 each array they double the compile time, and each is a kernel launch on a GPU.
 """
 
+import math
 from collections import defaultdict
+from functools import partial
 from typing import Any
 
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
+from jax import Array, lax
 
 from mrfpn_jax.models.detectors.base import Detector
 from mrfpn_jax.models.variables import variable_shapes
@@ -16,6 +19,7 @@ from mrfpn_jax.structures import Tensor, Tree
 
 DECAYED, UNDECAYED, FROZEN, STATISTICS = "decayed", "undecayed", "frozen", "statistics"
 Packed = dict[str, Tensor]
+_Shapes = list[tuple[int, ...]]
 
 
 class Packing:
@@ -41,11 +45,33 @@ class Packing:
         return packed
 
     def unpack(self, packed: Packed) -> Tree:
-        leaves = {}
+        leaves: dict[Any, Tensor] = {}
         for group, vector in packed.items():
             members = self._groups[group]
-            ends = np.cumsum([leaf.size for leaf in members.values()])
-            parts = vector.__array_namespace__().split(vector, ends[:-1])
-            for (path, leaf), part in zip(members.items(), parts, strict=True):
-                leaves[path] = part.reshape(leaf.shape)
+            shapes = [leaf.shape for leaf in members.values()]
+            cut = partial(_split, shapes=shapes)
+            if not isinstance(vector, np.ndarray):
+                on_cpu = partial(_split_opaquely, shapes=shapes)
+                cut = partial(lax.platform_dependent, cpu=on_cpu, default=cut)
+            leaves |= zip(members, cut(vector), strict=True)
         return unflatten_dict(leaves)
+
+
+def _starts(shapes: _Shapes) -> np.ndarray:
+    return np.cumsum([0, *map(math.prod, shapes[:-1])])
+
+
+def _split(vector: Tensor, shapes: _Shapes) -> list[Tensor]:
+    parts = vector.__array_namespace__().split(vector, _starts(shapes)[1:])
+    return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+
+def _split_opaquely(vector: Array, shapes: _Shapes) -> list[Array]:
+    """XLA:CPU compiles equal loops once, but a known offset in each would make them all differ."""
+    starts = lax.optimization_barrier(list(_starts(shapes).astype(np.int32)))
+    return [
+        lax.dynamic_slice(
+            vector, [start], [math.prod(shape)], allow_negative_indices=False
+        ).reshape(shape)
+        for shape, start in zip(shapes, starts, strict=True)
+    ]

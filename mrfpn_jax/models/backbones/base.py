@@ -16,6 +16,7 @@ class Backbone(nn.Module, kw_only=True):
     norm: Norm = BatchNorm
     freeze_bn: bool = False
     frozen_stages: int = 0  # every layer up to this level; the stem is level 1
+    remat: bool = False  # the backward pass runs each block again
 
     @nn.nowrap
     def level_of(self, stage: int) -> int:

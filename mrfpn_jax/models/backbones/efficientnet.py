@@ -10,16 +10,18 @@ from jax import Array
 
 from mrfpn_jax.models.backbones.base import Backbone
 from mrfpn_jax.models.layers import (
+    Conv,
     Depthwise,
     Norm,
     Pointwise,
     Pyramid,
+    channel_gate,
+    recomputing,
     scaled_init,
-    squeeze_and_excite,
 )
 from mrfpn_jax.ops.activations import swish
 from mrfpn_jax.ops.normalization import Activation
-from mrfpn_jax.ops.padding import Padding, window_pads
+from mrfpn_jax.ops.padding import Padding
 
 # Multipliers of (width, depth).
 SCALING = {
@@ -83,14 +85,13 @@ class MBConv(nn.Module):
         stage, channels = self.stage, x.shape[-1]
         y = x
         if stage.expansion > 1:
-            y = Pointwise(channels * stage.expansion, _INIT, name="expand")(y)
-            y = self.norm(activation=self.activation, name="expand_norm")(y, train)
+            kernel = Pointwise(channels * stage.expansion, _INIT, name="expand").kernel_for(x)
+            norm = self.norm(activation=self.activation, name="expand_norm")
+            y = norm.of_product(x, kernel, train)
         y = Depthwise(_DEPTHWISE_INIT, stage.size, stage.stride, self.padding, name="depthwise")(y)
         y = self.norm(activation=self.activation, name="depthwise_norm")(y, train)
-        if self.gated:
-            y = squeeze_and_excite(y, channels // 4, self.activation, _INIT)
-
-        y = Pointwise(stage.features, _INIT, name="project")(y)
+        gate = channel_gate(y, channels // 4, self.activation, _INIT) if self.gated else None
+        y = Pointwise(stage.features, _INIT, name="project")(y, gate)
         y = self.norm(name="project_norm")(y, train)
         if stage.stride > 1 or channels != stage.features:
             return y
@@ -113,16 +114,10 @@ class EfficientNet(Backbone):
 
     @nn.compact
     def __call__(self, images: Array, train: bool = False) -> Pyramid:
-        x = nn.Conv(
-            _round_channels(32 * self.width),
-            (3, 3),
-            strides=2,
-            padding=window_pads(images.shape, 3, 2, self.padding),
-            use_bias=False,
-            kernel_init=_INIT,
-            dtype=images.dtype,
-            name="stem",
-        )(images)
+        stem = Conv(
+            _round_channels(32 * self.width), _INIT, stride=2, padding=self.padding, name="stem"
+        )
+        x = stem(images)
         x = self.norm_at(1)(activation=self.activation, name="stem_norm")(x, train)
         x = self.leaving(1, x)
 
@@ -134,7 +129,7 @@ class EfficientNet(Backbone):
             for block in range(blocks):
                 settings = self.padding, self.norm_at(level), self.activation, self.gated
                 layer = MBConv(stage, *settings, name=f"stage{index}_block{block}")
-                x = layer(x, train, next(gains))
+                x = recomputing(layer, train, self.remat)(x, next(gains))
                 stage = stage._replace(stride=1)
             pyramid[level] = x = self.leaving(level, x)
         return {level: pyramid[level] for level in self.levels}

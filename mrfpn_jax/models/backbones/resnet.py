@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from mrfpn_jax.models.backbones.base import Backbone
-from mrfpn_jax.models.layers import BatchNorm, Conv, Norm, Pyramid, scaled_init
+from mrfpn_jax.models.layers import BatchNorm, Conv, Norm, Pyramid, recomputing, scaled_init
 from mrfpn_jax.ops.activations import biased_relu
 from mrfpn_jax.ops.resize import halve
 
@@ -81,7 +81,7 @@ class ResNet(Backbone):
             for block in range(blocks):
                 stride, name = 2 if stage and not block else 1, f"stage{stage}_block{block}"
                 layer = Block(features, inner, self.groups, stride, self.norm_at(level), name=name)
-                x = layer(x, train)
+                x = recomputing(layer, train, self.remat)(x)
             pyramid[level] = x = self.leaving(level, x)
         return {level: pyramid[level] for level in self.levels}
 

@@ -1,5 +1,7 @@
 """The detectors that match anchors by IoU: RetinaNet (Lin et al., 2017) and EfficientDet."""
 
+from typing import ClassVar
+
 import jax.numpy as jnp
 from jax import Array
 
@@ -33,11 +35,10 @@ class EfficientDet(OneStage):
 
     candidates: int = 5000
 
+    pools_levels: ClassVar[bool] = True
+
     def rule(self, levels: Levels) -> Rule:
         return by_overlap(joined(levels), _POSITIVE_IOU, "first")
-
-    def pools(self, levels: list[Array]) -> list[Array]:
-        return [jnp.concatenate(levels)]
 
     def losses(
         self, logits: list[Array], outputs: Array, anchors: Array, targets: Targets, present: Array

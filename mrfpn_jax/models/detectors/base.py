@@ -4,9 +4,11 @@ from typing import ClassVar
 
 import flax.linen as nn
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from mrfpn_jax.ops.fusion import isolated_on_cpu
 from mrfpn_jax.structures import Batch, Detections
 
 Colour = tuple[float, float, float]
@@ -57,8 +59,15 @@ class Detector(nn.Module, kw_only=True):
     @nn.nowrap
     def normalized(self, images: Array, sizes: Array) -> Array:
         """Standardised pixels, with exact zeros outside each picture."""
-        rows = jnp.arange(images.shape[1])[:, None] < sizes[:, 0, None, None]
-        columns = jnp.arange(images.shape[2]) < sizes[:, 1, None, None]
-        mean, std = 255 * jnp.array(self.pixel_mean), 255 * jnp.array(self.pixel_std)
-        pixels = (images.astype(mean.dtype) - mean) * (1 / std)
-        return jnp.where((rows & columns)[..., None], pixels, 0).astype(self.dtype)
+        batch, height, width, _ = images.shape
+        mean, std = (np.tile(255 * np.array(x), width) for x in (self.pixel_mean, self.pixel_std))
+
+        # By whole rows, since a loop over three channels is not vectorised.
+        def standardise(values: Array, sizes: Array) -> Array:
+            rows = jnp.arange(height)[:, None] < sizes[:, 0, None, None]
+            columns = jnp.arange(3 * width) < 3 * sizes[:, 1, None, None]
+            pixels = (values - jnp.asarray(mean)) * jnp.asarray(1 / std)
+            return jnp.where(rows & columns, pixels, 0).astype(self.dtype)
+
+        values = images.reshape(batch, height, -1)
+        return isolated_on_cpu(standardise, values, sizes).reshape(images.shape)

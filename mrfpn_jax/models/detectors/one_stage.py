@@ -2,22 +2,24 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import ClassVar, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from mrfpn_jax.models.detectors.pyramidal import Pyramidal
 from mrfpn_jax.models.heads.dense import DenseHead
 from mrfpn_jax.models.layers import Pyramid
 from mrfpn_jax.ops import boxes as box_ops
+from mrfpn_jax.ops.fusion import isolated_on_cpu
 from mrfpn_jax.ops.losses import focal_loss
 from mrfpn_jax.ops.matching import Levels, Match, Rule, joined, match
 from mrfpn_jax.ops.nms import top_pairs
 from mrfpn_jax.ops.normalization import at_least_float32
-from mrfpn_jax.ops.sampling import take
+from mrfpn_jax.ops.sampling import rows_of, take
 from mrfpn_jax.structures import Batch, Detections
 
 _CLASS_PRIOR = 0.01
@@ -37,6 +39,8 @@ class OneStage(Pyramidal):
     tower: Callable[..., nn.Module] = DenseHead
     focal_alpha: float = 0.25
     focal_gamma: float = 2.0
+
+    pools_levels: ClassVar[bool] = False  # or each level sends its own best candidates to NMS
 
     def setup(self) -> None:
         count, prior = self.anchors.per_cell, -math.log(1 / _CLASS_PRIOR - 1)
@@ -71,10 +75,6 @@ class OneStage(Pyramidal):
         """0 where a detection is too weak to keep."""
         return self.cut(nn.sigmoid(logits))
 
-    def pools(self, levels: list[Array]) -> list[Array]:
-        """The sets of anchors that each send their best candidates to NMS."""
-        return levels
-
     def loss(self, batch: Batch) -> dict[str, Array]:
         logits, outputs = self(self.normalized(batch.images, batch.sizes), train=True)
         levels = self.anchors_on(batch.images, logits)
@@ -100,9 +100,8 @@ class OneStage(Pyramidal):
         # Level by level: joining the logits would copy the largest array of the step.
         for level in logits:
             span = slice(start, start := start + level.shape[1])
-            is_target = labels[:, span, None] == jnp.arange(self.num_classes)
-            errors = focal_loss(level, is_target, self.focal_alpha, self.focal_gamma)
-            total += jnp.where(counted[:, span, None], errors, 0).sum((1, 2))
+            errors = focal_loss(level, labels[:, span], self.focal_alpha, self.focal_gamma)
+            total += jnp.where(counted[:, span], errors, 0).sum(1)
         return total
 
     def box_errors(self, outputs: Array, anchors: Array, targets: Targets) -> Array:
@@ -113,23 +112,51 @@ class OneStage(Pyramidal):
 
     def detect(self, images: Array, sizes: Array) -> Detections:
         logits, outputs = self(self.normalized(images, sizes))
-        anchors = self.pools([jnp.asarray(x) for x in self.anchors_on(images, logits).values()])
+        anchors = [jnp.asarray(x) for x in self.anchors_on(images, logits).values()]
+        maps = _flattened(logits, self.num_classes), _flattened(outputs, self.box_outputs)
 
-        def candidates(logits: Array, outputs: Array, anchors: Array) -> tuple[Array, ...]:
-            def score(logits: Array, rows: Any) -> Array:
-                return self.scores(logits, outputs[rows])
+        def highest(logits: Array, outputs: Array) -> Array:
+            return jax.vmap(self.scores)(logits.max(2, keepdims=True), outputs)[..., 0]
 
-            scores, chosen, labels = top_pairs(logits, self.candidate_count, score)
-            return self.decode(outputs[chosen], anchors[chosen]), scores, labels
+        best = [isolated_on_cpu(highest, *level) for level in zip(*maps, strict=True)]
 
-        def one_image(logits: list[Array], outputs: list[Array], size: Array) -> Detections:
-            found = map(candidates, self.pools(logits), self.pools(outputs), anchors)
-            boxes, scores, labels = map(jnp.concatenate, zip(*found, strict=True))
-            return self.best_of(boxes, scores, labels, size)
+        def among(count: int) -> tuple[Detections, Array]:
+            return jax.vmap(partial(self._best_among, count, anchors))(best, *maps, sizes)
 
-        return jax.vmap(one_image)(
-            _flattened(logits, self.num_classes), _flattened(outputs, self.box_outputs), sizes
-        )
+        found, weakest = among(self.usual_candidates)
+        if self.usual_candidates == self.candidate_count:
+            return found
+        # Ranking is slow, and candidates that score below the last detection change nothing.
+        is_final = (found.scores[:, -1] >= weakest).all()
+        return lax.cond(is_final, lambda: found, lambda: among(self.candidate_count)[0])
+
+    @nn.nowrap
+    def _best_among(
+        self,
+        count: int,
+        anchors: list[Array],
+        best: list[Array],
+        logits: list[Array],
+        outputs: list[Array],
+        size: Array,
+    ) -> tuple[Detections, Array]:
+        """One image's detections, and the most that a candidate which was left out can score."""
+
+        def candidates(pool: slice) -> tuple[Array, ...]:
+            def scores_of(rows: Array) -> Array:
+                chosen = rows_of(logits[pool], rows), rows_of(outputs[pool], rows)
+                return isolated_on_cpu(self.scores, *chosen)
+
+            scores, rows, labels = top_pairs(jnp.concatenate(best[pool]), scores_of, count)
+            chosen = rows_of(outputs[pool], rows), rows_of(anchors[pool], rows)
+            boxes = isolated_on_cpu(self.decode, *chosen)
+            # Not `scores[-1]`: XLA answers a slice of a top-k with a full sort.
+            return boxes, scores, labels, scores.min(keepdims=True)
+
+        pools = [slice(None)] if self.pools_levels else [slice(n, n + 1) for n in range(len(best))]
+        parts = zip(*map(candidates, pools), strict=True)
+        boxes, scores, labels, weakest = map(jnp.concatenate, parts)
+        return self.best_of(boxes, scores, labels, size), weakest.max()
 
 
 def _flattened(outputs: Pyramid, width: int) -> list[Array]:

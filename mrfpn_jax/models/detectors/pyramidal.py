@@ -6,7 +6,7 @@ from jax import Array
 
 from mrfpn_jax.models.backbones.base import Backbone
 from mrfpn_jax.models.detectors.base import Detector
-from mrfpn_jax.models.layers import Pyramid
+from mrfpn_jax.models.layers import Pyramid, recomputing
 from mrfpn_jax.ops import boxes as box_ops
 from mrfpn_jax.ops.anchors import Anchors
 from mrfpn_jax.ops.losses import huber_loss
@@ -38,7 +38,7 @@ class Pyramidal(Detector):
 
     @nn.nowrap
     def features(self, images: Array, train: bool) -> Pyramid:
-        pyramid = self.neck(self.backbone(images, train), train)
+        pyramid = recomputing(self.neck, train, self.backbone.remat)(self.backbone(images, train))
         # A user's neck may give any order, and flax's own layers widen bfloat16.
         return {level: pyramid[level].astype(images.dtype) for level in sorted(pyramid)}
 
@@ -64,7 +64,12 @@ class Pyramidal(Detector):
 
     @property
     def candidate_count(self) -> int:
-        return max(self.candidates, _CANDIDATES_PER_DETECTION * self.max_detections)
+        return max(self.candidates, self.usual_candidates)
+
+    @property
+    def usual_candidates(self) -> int:
+        """As many as nearly always hold all the detections."""
+        return _CANDIDATES_PER_DETECTION * self.max_detections
 
     @nn.nowrap
     def cut(self, scores: Array) -> Array:

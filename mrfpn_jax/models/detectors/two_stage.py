@@ -55,7 +55,9 @@ class FasterRCNN(RPN):
     def refine(self, cells: FlatPyramid, proposals: Detections, sizes: Array) -> Detections:
         def one_image(logits: Array, offsets: Array, given: Detections, size: Array) -> Detections:
             scores = jnp.where(given.valid[:, None], self.cut(nn.softmax(logits)[:, 1:]), 0)
-            scores, chosen, labels = top_pairs(scores, self.candidate_count)
+            scores, chosen, labels = top_pairs(
+                scores.max(1), scores.__getitem__, self.candidate_count
+            )
             boxes = box_ops.decode(
                 offsets[chosen, labels] / box_ops.OFFSET_WEIGHTS, given.boxes[chosen]
             )

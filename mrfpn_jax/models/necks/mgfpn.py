@@ -7,7 +7,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
-from mrfpn_jax.models.layers import Conv, Pointwise, scaled_init, squeeze_and_excite
+from mrfpn_jax.models.layers import Conv, Pointwise, channel_gate, scaled_init
 from mrfpn_jax.ops.convolution import mixed_convolve
 
 INIT = scaled_init(1.0, "fan_in", "uniform")
@@ -42,7 +42,8 @@ class MGConv(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         y = MixedConv(self.features, self.groups, name="mixed")(x)
-        return squeeze_and_excite(y, max(self.features // _REDUCTION, 1), nn.relu, INIT)
+        gate = channel_gate(y, max(self.features // _REDUCTION, 1), nn.relu, INIT)
+        return y * gate[:, None, None].astype(y.dtype)
 
 
 class ContextualAttention(nn.Module):

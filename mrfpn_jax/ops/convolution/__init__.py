@@ -87,17 +87,19 @@ def _for_cpu(x: Array, kernels: Kernels, stride: int) -> _Lowering:
     is_large = x.size >= _FEWEST_PIXELS * channels and channels >= _FEWEST_CHANNELS
     if size == 3 and stride == 1 and is_large:
         return _WINOGRAD
-    if depth == channels and (size == 1 or channels < _FEWEST_CHANNELS):
+    if depth == channels and (size == 1 or (size > 3 and channels < _FEWEST_CHANNELS)):
         return _POINTWISE if size == 1 else _PLAIN
     return _SPECTRAL if size > 3 and stride == 1 else _PATCHES
 
 
 # The inner `jit`s let layers of equal shape share one trace.
-@partial(jax.jit, static_argnums=(2, 3))
-def _forward(x: Array, kernels: Kernels, stride: int, padding: Padding) -> Array:
+@partial(jax.jit, static_argnums=(2, 3, 4))
+def _forward(x: Array, kernels: Kernels, stride: int, padding: Padding, training: bool) -> Array:
+    lowering = _for_cpu(x, kernels, stride)
+    may_fuse = lowering is _DEPTHWISE and not training
     cpu, default = (
-        partial(lowering.convolve, stride=stride, padding=padding)
-        for lowering in (_for_cpu(x, kernels, stride), _PLAIN)
+        partial(function, stride=stride, padding=padding)
+        for function in (depthwise.convolve_fusibly if may_fuse else lowering.convolve, _plain)
     )
     return lax.platform_dependent(x, kernels, cpu=cpu, default=default)
 
@@ -113,7 +115,9 @@ def _backward(stride: int, padding: Padding, inputs: tuple[Array, Kernels], dy: 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2, 3))
 def _convolve(x: Array, kernels: Kernels, stride: int, padding: Padding) -> Array:
-    return _forward(x, kernels, stride, padding)
+    return _forward(x, kernels, stride, padding, False)
 
 
-_convolve.defvjp(lambda x, kernels, *rest: (_forward(x, kernels, *rest), (x, kernels)), _backward)
+_convolve.defvjp(
+    lambda x, kernels, *rest: (_forward(x, kernels, *rest, True), (x, kernels)), _backward
+)

@@ -7,10 +7,10 @@ import numpy as np
 from jax import Array, lax
 
 from mrfpn_jax.ops.convolution.common import Gradients, Kernels, pad, phase_filters, total
-from mrfpn_jax.ops.fusion import isolated
+from mrfpn_jax.ops.fusion import isolated, stored
 from mrfpn_jax.ops.padding import Padding, window_pads
 
-# LLVM unrolls a sum up to this long, and can then vectorise it over the channels.
+# XLA does not vectorise a reduction, so sums up to this long are written out.
 _LONGEST_RUN = 20
 
 
@@ -19,17 +19,22 @@ def convolve(x: Array, kernels: Kernels, stride: int, padding: Padding) -> Array
     return isolated(partial(_shifted_sum, stride=stride), pad(x, pads), kernel)
 
 
+def convolve_fusibly(x: Array, kernels: Kernels, stride: int, padding: Padding) -> Array:
+    """What follows joins its loop. A backward pass would run that loop again for each use."""
+    kernel, pads = kernels[0][:, :, 0], window_pads(x.shape, len(kernels[0]), stride, padding)
+    return _shifted_sum(stored(pad(x, pads)), kernel, stride)
+
+
 def gradients(x: Array, kernels: Kernels, dy: Array, stride: int, padding: Padding) -> Gradients:
     kernel, pads = kernels[0][:, :, 0], window_pads(x.shape, len(kernels[0]), stride, padding)
     phases, dy_pads = phase_filters(kernel, stride, pads)
     padded_dy, ((top, _), (left, _)) = pad(dy, dy_pads), dy_pads
 
-    def kernel_gradient(padded_x: Array, padded_dy: Array) -> Array:
-        inner = padded_dy[:, top : top + dy.shape[1], left : left + dy.shape[2]]
-        return _window_products(padded_x, inner, len(kernel), stride)
-
+    products = partial(
+        _window_products, size=len(kernel), stride=stride, start=(top, left), shape=dy.shape
+    )
     dx = isolated(_transposed_sum, padded_dy, phases)[:, : x.shape[1], : x.shape[2]]
-    dkernel = isolated(kernel_gradient, pad(x, pads), padded_dy).sum((0, 1, 2))
+    dkernel = isolated(products, pad(x, pads), padded_dy).sum((0, 1, 2))
     return dx, (dkernel[:, :, None],)
 
 
@@ -53,15 +58,30 @@ def _transposed_sum(padded_dy: Array, phases: Array) -> Array:
     return total(terms).reshape(len(padded_dy), rows * stride, columns * stride, -1)
 
 
-def _window_products(padded: Array, dy: Array, size: int, stride: int) -> Array:
-    """Each window times its output's gradient, summed over short runs: [B, H, runs, k, k, C]."""
-    batch, rows, columns, channels = dy.shape
+def _window_products(
+    padded: Array,
+    padded_dy: Array,
+    size: int,
+    stride: int,
+    start: tuple[int, int],
+    shape: tuple[int, ...],
+) -> Array:
+    """Each window times its output's gradient, summed over short runs: [B, H, runs, k, k, C].
+
+    That gradient has `shape`, and lies in `padded_dy` from `start`.
+    """
+    (batch, rows, columns, channels), (top, left) = shape, start
     run = max(length for length in range(1, _LONGEST_RUN + 1) if columns % length == 0)
-    shape = (rows, columns // run, size, size, run)
-    row, run_index, i, j, place = (lax.broadcasted_iota(jnp.int32, shape, n) for n in range(5))
-    pixel = (row * stride + i) * padded.shape[2] + (run_index * run + place) * stride + j
-    # The gather is fused as index arithmetic: the windows are never stored.
-    windows = jnp.take(padded.reshape(batch, -1, channels), pixel, axis=1, mode="clip")
-    products = windows * dy.reshape(batch, rows, columns // run, 1, 1, run, channels)
-    # XLA hands a plain `a + b` reduction to a library, which would need `products` in memory.
-    return lax.reduce(products, np.zeros((), dy.dtype), lambda a, b: a - (-b), (5,))
+    grid = (rows, columns // run, size, size)
+    row, run_index, i, j = (lax.broadcasted_iota(jnp.int32, grid, n) for n in range(4))
+    first = (row * stride + i) * padded.shape[2] + run_index * run * stride + j
+    pixels = padded.reshape(batch, -1, channels)
+
+    def term(place: int) -> Array:
+        # The gather is fused as index arithmetic: the windows are never stored.
+        windows = jnp.take(pixels, first + place * stride, axis=1, mode="clip")
+        corner, end = (0, top, left + place, 0), (batch, top + rows, left + columns, channels)
+        dy = lax.slice(padded_dy, corner, end, (1, 1, run, 1))
+        return windows * lax.broadcast_in_dim(dy, windows.shape, (0, 1, 2, 5))
+
+    return total(map(term, range(run)))
