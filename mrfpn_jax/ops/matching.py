@@ -4,7 +4,7 @@ Anchors are [A, 4], objects [B, G, 4], and `valid` [B, G] is False for padding.
 """
 
 from collections.abc import Callable, Mapping
-from functools import reduce
+from functools import partial, reduce
 from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from mrfpn_jax.ops.boxes import area, centres, iou, margins
+from mrfpn_jax.ops.imagewise import imagewise
 from mrfpn_jax.ops.slots import slots_in_use
 
 _OBJECTS_AT_A_TIME = 8
@@ -134,4 +135,4 @@ def by_statistics(levels: Levels) -> Rule:
         qualities = jnp.put_along_axis(nothing, candidates, chosen, 2, inplace=False)
         return qualities, qualities >= 0
 
-    return rule
+    return partial(imagewise, rule)

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from mrfpn_jax.ops.imagewise import imagewise
+
 
 class Sample(NamedTuple):
     """All [B, S]. The positives come first, then the negatives, then any padding."""
@@ -24,7 +26,8 @@ def sample(key: Array, positive: Array, negative: Array, size: int, most_positiv
     """`size` of each image's candidates [B, N]. Negatives fill what the positives leave."""
     size, priority = min(size, positive.shape[1]), priorities(key, positive.shape)
     (drawn, positives), (others, negatives) = (
-        lax.top_k(jnp.where(wanted, priority, -1), size) for wanted in (positive, negative)
+        imagewise(partial(lax.top_k, k=size), jnp.where(wanted, priority, -1))
+        for wanted in (positive, negative)
     )
     is_positive = (drawn >= 0) & (jnp.arange(size) < most_positives)
     place = jnp.maximum(jnp.arange(size) - is_positive.sum(1, keepdims=True), 0)

@@ -33,9 +33,10 @@ def jit_train_step(
 
     def train_step(state: State, batch: Batch, seed: Array, step: Array) -> tuple[State, Metrics]:
         key = jax.random.fold_in(jax.random.key(seed), step)
-        gradients, losses, statistics = batch_gradients(
-            detector, packing, state.model, batch, key, train.accumulate
-        )
+        with jax.sharding.use_abstract_mesh(devices.mesh.abstract_mesh):  # for `imagewise`
+            gradients, losses, statistics = batch_gradients(
+                detector, packing, state.model, batch, key, train.accumulate
+            )
         loss, params = sum(losses.values()), trainable(state.model)
         updates, optimizer = direction.update(gradients, state.optimizer, params)
         rate = jnp.asarray(schedule(step), jnp.float32)

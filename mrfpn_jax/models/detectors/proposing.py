@@ -12,6 +12,7 @@ from mrfpn_jax.models.detectors.pyramidal import Pyramidal, inside
 from mrfpn_jax.models.heads.proposal import ProposalHead
 from mrfpn_jax.models.layers import Pyramid
 from mrfpn_jax.ops import boxes as box_ops
+from mrfpn_jax.ops.imagewise import imagewise
 from mrfpn_jax.ops.losses import binary_cross_entropy
 from mrfpn_jax.ops.matching import Levels, by_overlap, joined, match
 from mrfpn_jax.ops.nms import nms
@@ -71,7 +72,7 @@ class RPN(Pyramidal):
             return Detections(boxes[kept], scores, jnp.zeros_like(kept), scores > 0)
 
         outputs = [lax.collapse(self.proposal_head(x), 1, 3) for x in pyramid.values()]
-        return jax.vmap(one_image)(lax.stop_gradient(outputs), sizes)
+        return imagewise(jax.vmap(one_image), lax.stop_gradient(outputs), sizes)
 
     def loss(self, batch: Batch) -> dict[str, Array]:
         pyramid = self.features(self.normalized(batch.images, batch.sizes), train=True)

@@ -14,6 +14,7 @@ from jax import Array, lax
 
 from mrfpn_jax.ops.convolution import depthwise, patches, pointwise, spectral, winograd
 from mrfpn_jax.ops.convolution.common import Gradients, Kernels
+from mrfpn_jax.ops.imagewise import imagewise
 from mrfpn_jax.ops.normalization import at_least_float32
 from mrfpn_jax.ops.padding import Padding, window_pads
 
@@ -101,7 +102,9 @@ def _forward(x: Array, kernels: Kernels, stride: int, padding: Padding, training
         partial(function, stride=stride, padding=padding)
         for function in (depthwise.convolve_fusibly if may_fuse else lowering.convolve, _plain)
     )
-    return lax.platform_dependent(x, kernels, cpu=cpu, default=default)
+    return imagewise(
+        partial(lax.platform_dependent, cpu=cpu, default=default), x, shared=(kernels,)
+    )
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -110,7 +113,13 @@ def _backward(stride: int, padding: Padding, inputs: tuple[Array, Kernels], dy: 
         partial(lowering.gradients, stride=stride, padding=padding)
         for lowering in (_for_cpu(*inputs, stride), _PLAIN)
     )
-    return lax.platform_dependent(*inputs, dy, cpu=cpu, default=default)
+
+    def gradients(x: Array, dy: Array, kernels: Kernels) -> Gradients:
+        dx, dkernels = lax.platform_dependent(x, kernels, dy, cpu=cpu, default=default)
+        return dx, tuple(dkernel[None] for dkernel in dkernels)
+
+    dx, by_device = imagewise(gradients, inputs[0], dy, shared=inputs[1:])
+    return dx, tuple(parts.sum(0) for parts in by_device)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2, 3))

@@ -53,13 +53,12 @@ def _windows(x: Array, size: int, stride: int, pads: Pads, bundles: int) -> Arra
     """[bundles, pixels, k² * channels]"""
     batch, height, width, channels = (x := pad(x, pads)).shape
     rows, columns = (height - size) // stride + 1, (width - size) // stride + 1
-    shape = (bundles, rows, columns, size, size)
+    shape = (bundles, batch, rows, columns, size, size)
 
     def gather(runs: Array) -> Array:
-        bundle, row, column, i, j = (lax.broadcasted_iota(int, shape, n) for n in range(5))
-        pixel = (row * stride + i) * width + column * stride + j
-        # Within each image, so that a device needs no other's.
-        return jnp.take(runs, pixel * bundles + bundle, axis=1, mode="clip").swapaxes(0, 1)
+        bundle, image, row, column, i, j = (lax.broadcasted_iota(int, shape, n) for n in range(6))
+        pixel = (image * height + row * stride + i) * width + column * stride + j
+        return jnp.take(runs, pixel * bundles + bundle, axis=0, mode="clip")
 
-    windows = isolated(gather, x.reshape(batch, height * width * bundles, channels // bundles))
+    windows = isolated(gather, x.reshape(-1, channels // bundles))
     return windows.reshape(bundles, batch * rows * columns, -1)
