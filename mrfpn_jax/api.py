@@ -17,12 +17,15 @@ PathLike = str | os.PathLike[str]
 DATA_CONFIG = "mrfpn_d0"  # for the commands that need no model of the user's
 
 
-def train(config: ConfigDict, workdir: PathLike) -> dict[str, Any]:
-    """Trains, or resumes the run in `workdir`. Returns the contents of its `eval.json`."""
+def train(config: ConfigDict, workdir: PathLike, profile: bool = False) -> dict[str, Any]:
+    """Trains, or resumes the run in `workdir`. Returns the contents of its `eval.json`.
+
+    `profile` also writes a trace of a few steps to its `profile` folder.
+    """
     config = validated(config)
     from mrfpn_jax.commands import train as command
 
-    return command.train(config, workdir)
+    return command.train(config, workdir, profile)
 
 
 def evaluate(
@@ -31,6 +34,7 @@ def evaluate(
     checkpoint: str | int = "last",
     output: PathLike | None = None,
     config: ConfigDict | None = None,
+    profile: bool = False,
 ) -> dict[str, Any]:
     """Scores a run's "last" or "best" checkpoint, or that of a step.
 
@@ -39,7 +43,7 @@ def evaluate(
     """
     from mrfpn_jax.commands import evaluate as command
 
-    return command.evaluate(workdir, overrides or {}, str(checkpoint), output, config)
+    return command.evaluate(workdir, overrides or {}, str(checkpoint), output, config, profile)
 
 
 def inspect(source: PathLike, output: PathLike, config: ConfigDict | None = None) -> dict[str, Any]:

@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
+from mrfpn_jax.compiling import use_compile_cache
 from mrfpn_jax.errors import UserError
-from mrfpn_jax.files import cache_folder
 from mrfpn_jax.structures import Tree
 
 BATCH_AXIS = "batch"
@@ -26,7 +26,6 @@ _CPU_OPTIONS = {
 }
 _BACKEND_OPTIONS = "--xla_backend_extra_options"
 _LARGE_STEP_PIXELS = 2**20
-_COMPILE_CACHE_BYTES = 4 * 2**30
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 # glibc's mallopt parameters, and values like those it settles on by itself.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
@@ -117,6 +116,4 @@ def _configure_jax() -> None:
         os.environ["XLA_FLAGS"] = (
             f"{flags} {_BACKEND_OPTIONS}=xla_cpu_disable_loop_unrolling".strip()
         )
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "xla"))
-        jax.config.update("jax_compilation_cache_max_size", _COMPILE_CACHE_BYTES)
+    use_compile_cache()

@@ -32,8 +32,8 @@ _COMMANDS = """commands:
 """
 # The arguments that only some commands take.
 _OPTIONS = {
-    "train": {"config", "workdir"},
-    "eval": {"config", "workdir", "checkpoint", "output"},
+    "train": {"config", "workdir", "profile"},
+    "eval": {"config", "workdir", "checkpoint", "output", "profile"},
     "inspect": {"source", "config", "output"},
     "score": {"source", "detections"},
     "summary": {"config", "workdir", "time"},
@@ -60,6 +60,7 @@ def _parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, dict[str, str]
     add("--json", action="store_true", help="print the result as one JSON object")
     add("--checkpoint", metavar="WHICH", help="eval: last (the default), best, or a step")
     add("--output", metavar="DIR", help="eval, inspect: where to write the results")
+    add("--profile", action="store_true", help="train, eval: write a trace of a few steps")
     add("--time", action="store_true", help="summary: also measure FPS and the neck's time")
     add("--archives", metavar="DIR", help="prepare: a folder of archives already downloaded")
     add("--version", action="version", version=mrfpn_jax.__version__)
@@ -123,10 +124,10 @@ def _run(args: argparse.Namespace, overrides: dict[str, str]) -> tuple[dict[str,
     elif args.command == "eval":
         given = mrfpn_jax.get_config(args.config) if args.config else None
         report = mrfpn_jax.evaluate(
-            _workdir(args), overrides, args.checkpoint or "last", args.output, given
+            _workdir(args), overrides, args.checkpoint or "last", args.output, given, args.profile
         )
     else:
-        report = mrfpn_jax.train(_config(args, overrides), _workdir(args))
+        report = mrfpn_jax.train(_config(args, overrides), _workdir(args), args.profile)
     return report, evaluation_table(report)
 
 

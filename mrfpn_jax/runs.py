@@ -104,6 +104,7 @@ class Workdir:
         self.roster_file = self.path / "images.json"
         self.audit_file = self.path / AUDIT_FILE
         self.checkpoints = self.path / "checkpoints"
+        self.profiles = self.path / "profile"
 
     def read(self) -> Run:
         try:

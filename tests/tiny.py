@@ -21,7 +21,7 @@ from mrfpn_jax.models.backbones.efficientnet import EfficientNet, MobileNetV2
 from mrfpn_jax.models.build import build_detector
 from mrfpn_jax.structures import Batch
 from mrfpn_jax.training.packing import Packing
-from mrfpn_jax.training.state import initial_state
+from mrfpn_jax.training.state import initial_state, state_shapes
 from mrfpn_jax.training.step import jit_train_step
 from mrfpn_jax.weights.timm import default_conventions
 from tests.helpers import fixed_priorities
@@ -87,7 +87,7 @@ def one_step(config, batch, dtype=np.float32):
 def exported_step(config, platforms, dtype):
     detector, devices = build_detector(config, dtype), Devices()
     packing = Packing(detector)
-    state = jax.eval_shape(lambda v: initial_state(packing.pack(v), config.train), packing.shapes)
+    state = state_shapes(packing, config.train)
     step = jit_train_step(detector, packing, config.train, devices)
     return jax.export.export(step, platforms=platforms)(
         state, blank_batch(devices.count, with_masks=True), np.uint32(0), np.int32(0)

@@ -35,6 +35,7 @@ def evaluate(
     checkpoint: str,
     output: str | os.PathLike[str] | None,
     trained_with: ConfigDict | None,
+    profile: bool,
 ) -> dict[str, Any]:
     workdir = Workdir(path)
     run = workdir.read()
@@ -80,8 +81,9 @@ def evaluate(
         raise UserError(f"{workdir.path} was trained with another neck:\n  {changes[0]}")
     detector = build_detector(config, devices.dtype)
     variables = restore(saved, weights, variable_shapes(detector))
+    profiles = Path(output, workdir.profiles.name) if output else workdir.profiles
     evaluator = Evaluator(detector, len(run.classes), split, config, devices)
-    results, readable = evaluator.detect(variables)
+    results, readable = evaluator.detect(variables, profiles if profile else None)
     report = evaluator.score(results, readable, step, weights, len(seen))
     folder = Path(output) if output else _default_folder(workdir, run, config, split, step)
     evaluator.write(results, report, folder)

@@ -10,7 +10,7 @@ from mrfpn_jax.data.findings import tell
 from mrfpn_jax.runs import Workdir
 
 
-def train(config: ConfigDict, path: str | os.PathLike[str]) -> dict[str, Any]:
+def train(config: ConfigDict, path: str | os.PathLike[str], profile: bool) -> dict[str, Any]:
     workdir = Workdir(path)
     stored = workdir.read_if_started()
     data = load_data(config, workdir, stored)
@@ -24,4 +24,4 @@ def train(config: ConfigDict, path: str | os.PathLike[str]) -> dict[str, Any]:
     devices = Devices(config.train.precision)
     devices.require_even_shares(config.train.batch_size, config.train.accumulate)
     run = resolve_run(config, data, workdir, stored)
-    return Trainer(run, data.train, data.eval, data.findings, workdir, devices).train()
+    return Trainer(run, data.train, data.eval, data.findings, workdir, devices).train(profile)

@@ -23,6 +23,7 @@ from mrfpn_jax.evaluation.results import Results, coco_results, write_voc_submis
 from mrfpn_jax.evaluation.scores import scores
 from mrfpn_jax.files import write_atomically, write_json
 from mrfpn_jax.models.detectors.base import Detector
+from mrfpn_jax.profiling import profiled
 from mrfpn_jax.structures import Detections, Tensor, Tree
 
 EVAL_FILE, DETECTIONS_FILE, SUBMISSION_FILE = "eval.json", "detections.json", "voc_results.tar.gz"
@@ -80,7 +81,7 @@ class Evaluator:
         """The report's main figures, if it has any. The first tells which weights are best."""
         return {name: report[name] for name in self._headlines if report.get(name) is not None}
 
-    def detect(self, variables: Tree) -> tuple[Results, np.ndarray]:
+    def detect(self, variables: Tree, profiles: Path | None = None) -> tuple[Results, np.ndarray]:
         """The detections, and which images could be read. The others are not scored."""
         data, count = self._config.data, len(self.split)
         examples = evaluation_examples(self.split, data.image_size, self._batch_size)
@@ -88,7 +89,8 @@ class Evaluator:
         variables = self._devices.replicate(variables)
         with (
             self._devices.reusing_memory(),
-            batches(examples, self._batch_size, self._devices.shard, data.threads) as stream,
+            batches(examples, self._batch_size, self._devices.shard, data.threads) as loaded,
+            profiled(loaded, len(examples) // self._batch_size, profiles) as stream,
             progress(desc="Evaluating", total=count, unit="image", leave=False) as bar,
         ):
             started = ((self._detect(variables, *batch[:2]), *batch[1:]) for batch in stream)

@@ -28,6 +28,10 @@ def initial_state(model: Packed, train: ConfigDict) -> State:
     return State(model, average, update_direction(train).init(trainable(model)))
 
 
+def state_shapes(packing: Packing, train: ConfigDict) -> State:
+    return jax.eval_shape(lambda model: initial_state(packing.pack(model), train), packing.shapes)
+
+
 def named(state: State, packing: Packing) -> State:
     """Each set of vectors as a tree of "params" and "batch_stats"."""
     return _convert(state, packing.unpack, marker=DECAYED)

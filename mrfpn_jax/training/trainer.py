@@ -3,13 +3,17 @@
 import json
 import os
 import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any
 
+import grain
 import jax
 import numpy as np
 
+from mrfpn_jax.compiling import tracing
 from mrfpn_jax.config.derived import short_run_advice
 from mrfpn_jax.console import say
 from mrfpn_jax.data.augment import Augmentation
@@ -23,13 +27,14 @@ from mrfpn_jax.evaluation.evaluator import EVAL_FILE, Evaluator
 from mrfpn_jax.files import write_json
 from mrfpn_jax.models.build import build_detector
 from mrfpn_jax.models.variables import initial_variables
+from mrfpn_jax.profiling import profiled
 from mrfpn_jax.runs import Run, Workdir
 from mrfpn_jax.structures import Batch, Tree
 from mrfpn_jax.training.checkpoints import Checkpoints, restore, saved_steps
 from mrfpn_jax.training.loop import run_steps
 from mrfpn_jax.training.metrics_log import MetricsLog
 from mrfpn_jax.training.packing import Packing
-from mrfpn_jax.training.state import State, initial_state, named, packed
+from mrfpn_jax.training.state import State, initial_state, named, packed, state_shapes
 from mrfpn_jax.training.step import jit_train_step
 from mrfpn_jax.weights.timm import load_backbone
 
@@ -50,20 +55,25 @@ class Trainer:
         self.findings, self.workdir, self.devices = findings, workdir, devices
         self.detector = build_detector(self.config, devices.dtype)
         self.packing = Packing(self.detector)
+        self._state_shapes = state_shapes(self.packing, self.config.train)
         self._trained_on = sum(finding.kind == "evaluated_on_training" for finding in findings)
         self.evaluator = Evaluator(
             self.detector, len(run.classes), evaluation, self.config, devices
         )
 
-    def train(self) -> dict[str, Any]:
+    def train(self, profile: bool) -> dict[str, Any]:
         """Returns the last evaluation."""
         config, workdir = self.config, self.workdir
         start, steps = max(saved_steps(workdir.checkpoints), default=0), config.train.steps
         if start == steps and (report := self._last_report()).get("step") == steps:
             say(f"This run is finished. Its results are in {workdir.path}")
+            if profile:
+                say("No step is left to profile. `eval --profile` traces its prediction.")
             return report
         self._announce(start)
-        state = self._restored_state(start) if start else self._fresh_state()
+        # What can fail is read before anything compiles.
+        restored = self._restored_state(start) if start else None
+        backbone = None if start else self._pretrained_backbone()
         data, batch_size = config.data, config.train.batch_size
         images = TrainingImages(
             self.split, data.image_size, Augmentation(data.scale_range, data.flip)
@@ -73,9 +83,9 @@ class Trainer:
         # Any two epochs' worth of draws holds a whole epoch.
         images.photos.prepare(draws[n].image for n in range(min(len(draws), 2 * len(self.split))))
         examples = images.examples(draws, data.max_objects, self.detector.scored_on == "masks")
-        train_step = (
-            self._compile(state, examples[0], plan.shapes(start)) if start < steps else None
-        )
+        with self._compiling(examples, plan.shapes(start)) as train_step:
+            state = restored or self._fresh_state(backbone)
+        del restored, backbone
 
         # Nothing is written before this point, so a run that cannot start leaves no trace.
         self._write_run()
@@ -84,10 +94,11 @@ class Trainer:
             closing(
                 Checkpoints(workdir.checkpoints, self.packing, config.train.keep_checkpoints)
             ) as checkpoints,
-            batches(examples, batch_size, self.devices.shard, data.threads) as stream,
+            batches(examples, batch_size, self.devices.shard, data.threads) as loaded,
+            profiled(loaded, steps - start, workdir.profiles if profile else None) as stream,
         ):
             for stop in self._evaluation_steps(start):
-                if train_step and start < stop:
+                if start < stop:
                     with self.devices.reusing_memory():
                         span = range(start, stop)
                         state = run_steps(train_step, state, stream, span, config, log, checkpoints)
@@ -137,48 +148,56 @@ class Trainer:
         if start:
             say(f"Resuming from step {start:,}")
 
-    def _fresh_state(self) -> State:
-        backbone = None
-        if self.config.model.pretrained:
-            like = {
-                collection: tree["backbone"] for collection, tree in self.packing.shapes.items()
-            }
-            backbone = load_backbone(self.config.model, like)
+    def _pretrained_backbone(self) -> Tree | None:
+        if not self.config.model.pretrained:
+            return None
+        like = {collection: tree["backbone"] for collection, tree in self.packing.shapes.items()}
+        return load_backbone(self.config.model, like)
+
+    def _fresh_state(self, backbone: Tree | None) -> State:
         model = self.packing.pack(initial_variables(self.detector, self.config.seed, backbone))
         return self.devices.replicate(initial_state(model, self.config.train))
 
     def _restored_state(self, step: int) -> State:
-        def named_state(variables: Tree) -> State:
-            return named(
-                initial_state(self.packing.pack(variables), self.config.train), self.packing
-            )
-
+        like = jax.eval_shape(partial(named, packing=self.packing), self._state_shapes)
         folder = self.workdir.checkpoints / str(step)
         parts = {
-            part: None if like is None else restore(folder, part, like)
-            for part, like in jax.eval_shape(named_state, self.packing.shapes)._asdict().items()
+            part: None if shapes is None else restore(folder, part, shapes)
+            for part, shapes in like._asdict().items()
         }
         return self.devices.replicate(packed(State(**parts), self.packing))
 
-    def _compile(self, state: State, example: Batch, shapes: list[tuple[int, int]]) -> Any:
-        """The step for a batch of any of `shapes`. Nothing is left to compile later."""
-        names = ", ".join(f"{height}x{width}" for height, width in shapes)
-        say(f"Compiling the training step for {names}...")
-        release_memory()
+    @contextmanager
+    def _compiling(
+        self, examples: grain.MapDataset[Batch], shapes: list[tuple[int, int]]
+    ) -> Iterator[Callable[..., Any]]:
+        """The step for a batch of any of `shapes`. It compiles while the block runs."""
         started, size = time.perf_counter(), self.config.train.batch_size
         step = jit_train_step(self.detector, self.packing, self.config.train, self.devices)
-        like = jax.tree.map(lambda x: jax.ShapeDtypeStruct((size, *x.shape), x.dtype), example)
+        futures: dict[tuple[int, int], Any] = {}
+
+        def train_step(state: State, batch: Batch, *rest: Any) -> Any:
+            return futures[batch.images.shape[1], batch.images.shape[2]].result()(
+                state, batch, *rest
+            )
+
+        if not shapes:  # only the last evaluation is left
+            yield train_step
+            return
+        say(f"Compiling the training step for {', '.join(f'{h}x{w}' for h, w in shapes)}...")
+        release_memory()
+        like = jax.tree.map(lambda x: jax.ShapeDtypeStruct((size, *x.shape), x.dtype), examples[0])
         with ThreadPoolExecutor(min(os.cpu_count() or 1, _COMPILES_AT_A_TIME)) as pool:
-            compiling = {}
             for shape in shapes:
                 batch = like._replace(images=jax.ShapeDtypeStruct((size, *shape, 3), np.uint8))
-                lowered = step.lower(state, batch, np.uint32(0), np.int32(0))
-                compiling[shape] = pool.submit(
-                    lowered.compile, self.devices.options_for(batch.images.shape)
-                )
-        compiled = {shape: future.result() for shape, future in compiling.items()}
+                with tracing():
+                    lowered = step.lower(self._state_shapes, batch, np.uint32(0), np.int32(0))
+                options = self.devices.options_for(batch.images.shape)
+                futures[shape] = pool.submit(lowered.compile, options)
+            yield train_step
+        for future in futures.values():
+            future.result()
         say(f"Compiled in {time.perf_counter() - started:.1f} s")
-        return lambda state, batch, *rest: compiled[batch.images.shape[1:3]](state, batch, *rest)
 
     def _evaluate(self, state: State, step: int, checkpoints: Checkpoints) -> dict[str, Any]:
         weights = "model" if state.ema is None else "ema"

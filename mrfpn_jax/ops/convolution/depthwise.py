@@ -1,5 +1,6 @@
 """Depthwise convolution and its gradients, written so that XLA:CPU fuses each into one loop."""
 
+import math
 from functools import partial
 
 import jax.numpy as jnp
@@ -11,7 +12,8 @@ from mrfpn_jax.ops.fusion import isolated, stored
 from mrfpn_jax.ops.padding import Padding, window_pads
 
 # XLA does not vectorise a reduction, so sums up to this long are written out.
-_LONGEST_RUN = 20
+# Small maps take short ones, which compile faster.
+_LONG_RUN, _SHORT_RUN, _FEW_PRODUCTS = 20, 5, 2**22
 
 
 def convolve(x: Array, kernels: Kernels, stride: int, padding: Padding) -> Array:
@@ -71,7 +73,8 @@ def _window_products(
     That gradient has `shape`, and lies in `padded_dy` from `start`.
     """
     (batch, rows, columns, channels), (top, left) = shape, start
-    run = max(length for length in range(1, _LONGEST_RUN + 1) if columns % length == 0)
+    longest = _SHORT_RUN if math.prod(shape) * size**2 <= _FEW_PRODUCTS else _LONG_RUN
+    run = max(length for length in range(1, longest + 1) if columns % length == 0)
     grid = (rows, columns // run, size, size)
     row, run_index, i, j = (lax.broadcasted_iota(jnp.int32, grid, n) for n in range(4))
     first = (row * stride + i) * padded.shape[2] + run_index * run * stride + j
