@@ -11,7 +11,9 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 from ml_collections import ConfigDict
 
-from benchmarks.worker import OBJECT_SLOTS, Job, inputs, read_arguments, serve
+from benchmarks.jobs import Job, inputs
+from benchmarks.worker import Side, peak_host_bytes, serve
+from mrfpn_jax.compiling import tracing
 from mrfpn_jax.config.derived import derive_schedule
 from mrfpn_jax.devices import Devices, release_memory
 from mrfpn_jax.evaluation.evaluator import jit_detect
@@ -28,6 +30,7 @@ from mrfpn_jax.training.step import jit_train_step
 from mrfpn_jax.weights.effdet import import_effdet
 from mrfpn_jax.weights.torchvision import import_torchvision
 
+OBJECT_SLOTS = 96  # COCO's padded maximum
 # It compiles, and returns what is timed.
 Compile = Callable[[], Callable[[], object]]
 
@@ -39,7 +42,8 @@ def _peers_model(job: Job, weights: str, variant: str) -> tuple[ConfigDict, Tree
     else:
         config, variables = import_torchvision(weights)
         config.eval.max_detections = 100
-    config.train.update(steps=100_000, learning_rate=1e-4)
+    variant, _, remat = variant.partition(", ")
+    config.train.update(steps=100_000, learning_rate=1e-4, remat=bool(remat))
     derive_schedule(config, images=100_000)
     if (neck := "mgfpn" if job.model.endswith("mgfpn") else variant) in ("mrfpn", "mgfpn"):
         config.model.neck.name = neck
@@ -50,7 +54,7 @@ def _peers_model(job: Job, weights: str, variant: str) -> tuple[ConfigDict, Tree
 
 
 def _detector(job: Job, config: ConfigDict, variables: Tree, devices: Devices) -> Compile:
-    detector, (images, boxes, labels) = build_detector(config), inputs(job)
+    detector, (images, boxes, labels) = build_detector(config, devices.dtype), inputs(job)
     spare = ((0, 0), (0, max(OBJECT_SLOTS - job.objects, 0)))
     patches = np.full((*labels.shape, SIDE, SIDE // 8), 0b11110000, np.uint8)
     batch = devices.shard(
@@ -108,10 +112,10 @@ def _part(job: Job, devices: Devices) -> Compile:
             blocks=blocks, groups=groups, group_width=width, freeze_bn=True, frozen_stages=2
         )
     shape = (job.batch, job.height, job.width, job.classes if is_block else 3)
-    x = random.standard_normal(shape, np.float32)
+    x = random.standard_normal(shape, np.float32).astype(devices.dtype)
     variables = jax.jit(module.init)(jax.random.key(0), x)
     outputs = jax.eval_shape(module.apply, variables, x)
-    cotangents = jax.tree.map(lambda y: random.standard_normal(y.shape, np.float32), outputs)
+    cotangents = jax.tree.map(lambda y: random.standard_normal(y.shape).astype(y.dtype), outputs)
 
     def gradients(variables: Tree, x: Any, cotangents: Tree) -> Tree:
         def forward(params: Tree, x: Any) -> Tree:
@@ -134,19 +138,24 @@ def _part(job: Job, devices: Devices) -> Compile:
 
 
 def main() -> None:
-    job, weights, variant = read_arguments()
+    job, _, precision, variant, weights = Side.of_this_process()
     jax.config.update("jax_enable_compilation_cache", False)  # so that the compile time is cold
-    devices = Devices("float32")
+    devices = Devices(precision)
     if job.peer in ("effdet", "torchvision"):
         compile_it = _detector(job, *_peers_model(job, weights, variant), devices)
     else:
         compile_it = _part(job, devices)
     release_memory()
     started = time.perf_counter()
-    run = compile_it()
+    with tracing():
+        run = compile_it()
     compile_seconds = time.perf_counter() - started
     with devices.reusing_memory():
-        serve(run, compile_seconds=compile_seconds)
+        for _ in range(2):
+            run()
+        on_device = jax.devices()[0].memory_stats()
+        peak = on_device["peak_bytes_in_use"] if on_device else peak_host_bytes()
+        serve(run, compile_seconds=compile_seconds, peak_bytes=peak)
 
 
 if __name__ == "__main__":

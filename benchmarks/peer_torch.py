@@ -1,11 +1,11 @@
 """torchvision's, timm's or plain PyTorch's side of a benchmark, channels-last."""
 
-from collections.abc import Callable
-
 import timm
 import torch
 from safetensors.torch import save_file
 
+from benchmarks.jobs import inputs
+from benchmarks.peer_worker import autocast, device_of, serve_peer
 from benchmarks.torch_parts import (
     TWO_STAGE,
     MGConv,
@@ -14,25 +14,26 @@ from benchmarks.torch_parts import (
     freeze_norms,
     torchvision_detector,
 )
-from benchmarks.worker import Job, inputs, read_arguments, serve
+from benchmarks.worker import Side
 
 
-def _detector(job: Job, weights: str) -> Callable[[], object]:
+def _serve_detector(side: Side) -> None:
+    job, device = side.job, device_of(side)
     head, neck = job.model.split("_r50_")
     size, background = (job.height, job.width), int(head in TWO_STAGE)
-    model = torchvision_detector(head, "resnet50", job.classes + background, size)
-    pixels, boxes, labels = map(torch.from_numpy, inputs(job))
+    model = torchvision_detector(head, "resnet50", job.classes + background, size).to(device)
+    pixels, boxes, labels = (torch.from_numpy(x).to(device) for x in inputs(job))
     images = pixels.permute(0, 3, 1, 2) / 255
     fit_statistics(model.backbone, (images - 0.45) / 0.225)
     if head in TWO_STAGE and job.task == "predict":
         _spread_scores(model, images)
-    save_file(model.state_dict(), weights)
+    save_file(model.state_dict(), side.weights)
     if neck == "mgfpn":
         fpn = model.backbone.fpn
         fpn.inner_blocks = torch.nn.ModuleList(
             MGLateral(x[0].in_channels) for x in fpn.inner_blocks
         )
-    model.to(memory_format=torch.channels_last).train(job.task == "train")
+    model.to(device, memory_format=torch.channels_last).train(job.task == "train")
     freeze_norms(model)
     model.detections_per_img = 100
     optimizer = torch.optim.SGD(model.parameters(), 1e-5, 0.9, weight_decay=1e-4, fused=True)
@@ -40,15 +41,22 @@ def _detector(job: Job, weights: str) -> Callable[[], object]:
         {"boxes": b, "labels": n.long() + background} for b, n in zip(boxes, labels, strict=True)
     ]
     for target in targets if head == "mask_rcnn" and job.task == "train" else ():
-        target["masks"] = torch.randint(2, (job.objects, *size), dtype=torch.uint8)
+        target["masks"] = torch.randint(2, (job.objects, *size), dtype=torch.uint8, device=device)
 
     def train() -> None:
         optimizer.zero_grad()
-        torch.stack(list(model(list(images), targets).values())).sum().backward()
+        with autocast(side):
+            losses = model(list(images), targets)
+        torch.stack(list(losses.values())).sum().backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 35.0, foreach=True)
         optimizer.step()
 
-    return train if job.task == "train" else torch.inference_mode()(lambda: model(list(images)))
+    def predict() -> None:
+        with torch.inference_mode(), autocast(side):
+            model(list(images))
+
+    static = [model.backbone, model.rpn.head if head in TWO_STAGE else model.head]
+    serve_peer(side, model, train if job.task == "train" else predict, static)
 
 
 @torch.no_grad()
@@ -60,10 +68,11 @@ def _spread_scores(model: torch.nn.Module, images: torch.Tensor) -> None:
     layer.weight *= 1.5 / spreads[0]
 
 
-def _part(job: Job) -> Callable[[], object]:
+def _serve_part(side: Side) -> None:
+    job, device = side.job, device_of(side)
     is_block = job.model == "mgconv"
     shape = (job.batch, job.height, job.width, job.classes if is_block else 3)
-    x = torch.randn(shape).permute(0, 3, 1, 2)
+    x = torch.randn(shape, device=device).permute(0, 3, 1, 2)
     if is_block:
         model = MGConv(job.classes)
         x.requires_grad_()
@@ -72,19 +81,24 @@ def _part(job: Job) -> Callable[[], object]:
         for frozen in (model.conv1, model.layer1):
             frozen.requires_grad_(False)
         freeze_norms(model)
-    model.to(memory_format=torch.channels_last)
+    model.to(device, memory_format=torch.channels_last)
     wanted = [tensor for tensor in (x, *model.parameters()) if tensor.requires_grad]
-    with torch.no_grad():
+    with torch.no_grad(), autocast(side):
         cotangents = [torch.randn_like(y) for y in ([model(x)] if is_block else model(x))]
-    if job.task == "train":
-        return lambda: torch.autograd.grad(model(x), wanted, cotangents)
-    return torch.inference_mode()(lambda: model(x))
+
+    def run() -> None:
+        with torch.inference_mode(job.task == "predict"), autocast(side):
+            outputs = model(x)
+        if job.task == "train":
+            torch.autograd.grad(outputs, wanted, cotangents)
+
+    serve_peer(side, model, run, [model])
 
 
 def main() -> None:
-    job, weights, _ = read_arguments()
+    side = Side.of_this_process()
     torch.manual_seed(0)
-    serve(_detector(job, weights) if job.peer == "torchvision" else _part(job))
+    (_serve_detector if side.job.peer == "torchvision" else _serve_part)(side)
 
 
 if __name__ == "__main__":

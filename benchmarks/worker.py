@@ -1,62 +1,93 @@
-"""What both sides of a benchmark share: the job, its inputs, and how a worker takes turns."""
+"""A process that holds one side of a benchmark ready, and runs it when its turn comes."""
 
 import json
-import re
+import os
 import resource
+import select
+import subprocess
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
+from benchmarks.jobs import Job
 
-OBJECT_SLOTS = 96  # COCO's padded maximum
+ROOT = Path(__file__).parents[1]
+PEER_PYTHON = str(ROOT / ".venv-peers/bin/python")
+_TURN_SECONDS = 0.5
+_ENVIRONMENT = {
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # the sides share one GPU
+    "PYTHONWARNINGS": "ignore",
+}
 
 
-class Job(NamedTuple):
-    task: str  # "train" or "predict"; for a part, forward and backward or forward alone
-    model: str  # d0 to d3; a config's name; a backbone; or mgconv
-    height: int
-    width: int
-    batch: int
-    classes: int  # for mgconv, its input channels
-    objects: int = 8  # in each image: COCO's mean
+class Side(NamedTuple):
+    job: Job
+    device: str
+    form: str  # a precision, and "compiled" if a peer is
+    variant: str  # of ours
+    weights: str  # the file that carries the peer's to us
+
+    @classmethod
+    def of_this_process(cls) -> "Side":
+        job, *rest = json.loads(sys.argv[1])
+        return cls(Job(*job), *rest)
 
     @property
-    def peer(self) -> str:
-        if re.fullmatch(r"d\d", self.model):
-            return "effdet"
-        if self.model.endswith("fpn"):
-            return "torchvision"
-        return "torch" if self.model == "mgconv" else "timm"
+    def precision(self) -> str:
+        return self.form.split()[0]
 
 
-def read_arguments() -> tuple[Job, str, str]:
-    """The job, the file that carries the peer's weights to us, and this worker's variant."""
-    return Job(*json.loads(sys.argv[1])), sys.argv[2], sys.argv[3]
+def peak_host_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
-def inputs(job: Job) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """uint8 NHWC images, with xyxy boxes and labels from 0."""
-    random = np.random.default_rng(0)
-    images = random.integers(0, 256, (job.batch, job.height, job.width, 3), np.uint8)
-    corners = random.uniform(0, 0.5, (job.batch, job.objects, 2))
-    boxes = np.concatenate([corners, corners + random.uniform(0.05, 0.5, corners.shape)], 2)
-    labels = random.integers(0, job.classes, (job.batch, job.objects), np.int32)
-    return images, (boxes * np.tile((job.width, job.height), 2)).astype(np.float32), labels
+def timed(run: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    run()
+    return time.perf_counter() - started
 
 
 def serve(run: Callable[[], object], **about: Any) -> None:
-    """Warms up and reports `about`. Then each line of stdin asks for that many timed runs."""
+    """Reports `about`. Then each line of stdin asks for a turn of one timed run or more."""
+    print(json.dumps(about), flush=True)
+    for _ in sys.stdin:
+        seconds = [timed(run)]
+        while sum(seconds) < _TURN_SECONDS:
+            seconds.append(timed(run))
+        print(json.dumps(seconds), flush=True)
 
-    def timed() -> float:
-        started = time.perf_counter()
-        run()
-        return time.perf_counter() - started
 
-    run()
-    print(json.dumps(about | {"warm_seconds": timed()}), flush=True)
-    for line in sys.stdin:
-        seconds = [timed() for _ in range(int(line))]
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        print(json.dumps({"seconds": seconds, "peak_bytes": peak}), flush=True)
+class Worker:
+    """The other end of `serve`. Raises `TimeoutError` at the `deadline` of `time.monotonic`."""
+
+    def __init__(self, python: str, module: str, side: Side, deadline: float | None) -> None:
+        self._deadline = deadline
+        platform = {"JAX_PLATFORMS": "cpu" if side.device == "cpu" else "cuda"}
+        self._process: Any = subprocess.Popen(
+            [python, "-m", f"benchmarks.{module}", json.dumps(side)],
+            bufsize=1,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            cwd=ROOT,
+            env=os.environ | _ENVIRONMENT | platform,
+            text=True,
+        )
+
+    def answer(self) -> Any:
+        wait = self._deadline and max(self._deadline - time.monotonic(), 0)
+        if not select.select([self._process.stdout], [], [], wait)[0]:
+            raise TimeoutError
+        if not (line := self._process.stdout.readline()):
+            raise ChildProcessError(f"{self._process.args} failed")
+        return json.loads(line)
+
+    def take_turn(self) -> list[float]:
+        time.sleep(0.1)  # until the last worker's threads stop spinning
+        print(file=self._process.stdin)
+        return self.answer()
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.communicate()

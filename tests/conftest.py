@@ -7,7 +7,16 @@ import pytest
 from tests.helpers import ROOT
 
 # These files take minutes. Started last, one would leave the other process idle.
-SLOW = ("training", "parity", "combinations", "two_stage", "detectors", "weights", "own_")
+SLOW = (
+    "training",
+    "parity",
+    "combinations",
+    "two_stage",
+    "detectors",
+    "sharding",
+    "weights",
+    "own_",
+)
 
 
 def pytest_configure(config):

@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 from mrfpn_jax.ops import convolution
-from mrfpn_jax.ops.convolution import convolve, mixed_convolve, spectral, winograd
+from mrfpn_jax.ops.convolution import convolve, depthwise, mixed_convolve, spectral, winograd
 from tests.helpers import relative_error
 from tests.numerics import assert_same_values_and_gradients, normal
 
@@ -34,6 +34,8 @@ def check(lowering, shape, size, groups, outputs, **layout):
     assert convolution._for_cpu(x, (kernel,), layout.get("stride", 1)) is lowering
     ours, theirs = partial(convolve, **layout), partial(plain, **layout)
     assert_same_values_and_gradients(ours, theirs, x, kernel, tolerance=5e-4)
+    if lowering is convolution._DEPTHWISE:  # it has another form where no gradient is taken
+        np.testing.assert_allclose(ours(x, kernel), theirs(x, kernel), atol=1e-5)
 
 
 @pytest.mark.parametrize(("stride", "padding"), [(1, "same"), (2, "same"), (2, "symmetric")])
@@ -53,7 +55,7 @@ def test_pointwise(stride, outputs):
 @pytest.mark.parametrize(("stride", "padding"), [(1, "same"), (2, "same"), (2, "symmetric")])
 @pytest.mark.parametrize(
     ("shape", "groups", "outputs"),
-    [((2, 7, 10, 12), 3, 6), ((1, 1, 2, 80), 4, 4), ((2, 4, 3, 32), 1, 7)],
+    [((2, 7, 10, 12), 3, 6), ((1, 1, 2, 80), 4, 4), ((2, 4, 3, 32), 1, 7), ((2, 6, 9, 3), 1, 8)],
 )
 def test_patches(shape, groups, outputs, stride, padding):
     check(convolution._PATCHES, shape, 3, groups, outputs, stride=stride, padding=padding)
@@ -74,6 +76,8 @@ def test_spectral(shape, size):
 
 
 def test_large_inputs_are_taken_in_lots(monkeypatch):
+    monkeypatch.setattr(depthwise, "_FEW_PRODUCTS", 0)
+    check(convolution._DEPTHWISE, (2, 3, 80, 4), 5, 4, 4, stride=2)
     monkeypatch.setattr(winograd, "_LOT_VALUES", 2**14)
     check(convolution._WINOGRAD, (1, 23, 23, 128), 3, 8, 64)
     monkeypatch.setattr(spectral, "_WHOLE_VALUES", 0)

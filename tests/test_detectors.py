@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -33,6 +34,10 @@ def small_backbones(monkeypatch):
 def frozen(head, **more):
     """No layer mixes the images of a batch."""
     return combined("resnet18", "fpn", head, model__freeze_bn=True, **more)
+
+
+def flat(variables):
+    return np.concatenate([x.ravel() for x in jax.tree.leaves(variables)])
 
 
 def test_frozen_layers_stay_as_they_are():
@@ -73,10 +78,59 @@ def test_accumulating_gives_the_whole_batchs_step(head, monkeypatch):
         one_step(frozen(head, train__accumulate=count, **settings), batch) for count in (1, 3)
     )
     assert metrics.losses == pytest.approx(jax.tree.map(float, expected.losses), rel=1e-5)
-    start, *ends = (
-        np.concatenate([x.ravel() for x in jax.tree.leaves(v)]) for v in (before, parts, whole)
-    )
+    start, *ends = map(flat, (before, parts, whole))
     assert relative_error(ends[0] - start, ends[1] - start) < 1e-3
+
+
+@pytest.mark.parametrize("backbone", ["efficientnet_b0", "resnet18"])
+def test_recomputing_gives_the_same_step(backbone):
+    settings = {
+        "train__optimizer": "sgd",
+        "train__learning_rate": 1,
+        "model__stochastic_depth": 0.5 * (backbone != "resnet18"),
+    }
+    configs = [
+        combined(backbone, "fpn", "retinanet", model__head__depth=0, train__remat=remat, **settings)
+        for remat in (False, True)
+    ]
+    (before, kept, _), (_, recomputed, _) = (one_step(x, shapes_batch(4)) for x in configs)
+    for kind in ("params", "batch_stats"):
+        start, *ends = (flat(variables[kind]) for variables in (before, recomputed, kept))
+        assert relative_error(ends[0] - start, ends[1] - start) < 1e-3
+    fewer, more = (len(convolutions(exported_step(x, ["tpu"], "f"))) for x in configs)
+    assert fewer < more
+
+
+@pytest.mark.parametrize("nms", ["hard", "soft"])
+@pytest.mark.parametrize("head", ["efficientdet", "fcos"])
+def test_ranking_few_candidates_first_changes_no_detection(head, nms, monkeypatch):
+    config = frozen(head, eval__max_detections=3, eval__nms=nms)
+    detector, random = build_detector(config), np.random.default_rng(0)
+    images, sizes = blank_batch(2)[:2]
+    shapes, _ = jax.eval_shape(detector.init_with_output, jax.random.key(0), images.astype("f"))
+    scattered = jax.tree.map(lambda x: random.normal(size=x.shape).astype("f"), shapes)
+    # Huge boxes of one class are all the same once clipped, so the best few give one detection.
+    crowded = jax.tree.map(np.copy, scattered)
+    for logits, boxes in zip(crowded[0].values(), crowded[1].values(), strict=True):
+        logits[1, ..., ::3] += 5
+        boxes[1] = np.resize([0, 0, 9, 9] if head == "efficientdet" else 9, boxes.shape[-1])
+
+    def detections():
+        @partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+        def detect(maps):
+            with nn.intercept_methods(
+                lambda method, args, kwargs, context: (
+                    maps if context.method_name == "__call__" else method(*args, **kwargs)
+                )
+            ):
+                return detector.apply({}, images, sizes, method="detect")
+
+        return jax.device_get([detect(scattered), detect(crowded)])
+
+    found = detections()
+    monkeypatch.setattr(type(detector), "usual_candidates", detector.candidates)
+    np.testing.assert_equal(found, detections())
+    assert found[0].valid.all()
 
 
 @pytest.mark.parametrize("head", HEADS)

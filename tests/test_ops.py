@@ -13,9 +13,11 @@ from mrfpn_jax.ops.activations import biased_relu, swish
 from mrfpn_jax.ops.anchors import Anchors
 from mrfpn_jax.ops.losses import focal_loss, huber_loss
 from mrfpn_jax.ops.nms import nms, top_pairs
-from mrfpn_jax.ops.normalization import batch_norm, group_norm, identity
+from mrfpn_jax.ops.normalization import batch_norm, batch_norm_of_product, group_norm, identity
+from mrfpn_jax.ops.products import gated_product
 from mrfpn_jax.ops.resize import halve, resize
-from tests.helpers import plain_iou, random_boxes
+from mrfpn_jax.ops.sampling import rows_of
+from tests.helpers import plain_iou, random_boxes, relative_error
 from tests.numerics import assert_same_values_and_gradients, normal
 
 
@@ -32,6 +34,47 @@ def test_batch_norm_equals_autodiff(activation, plain_activation):
 
     x = 2 * normal(0, 3, 5, 4, 6) + 3
     assert_same_values_and_gradients(ours, plain, x, normal(1, 6), normal(2, 6))
+
+
+@pytest.mark.parametrize("activation", [swish, nn.relu6])
+def test_batch_norm_of_a_product_equals_autodiff(activation):
+    def plain(x, kernel, scale, bias):
+        y = x @ kernel
+        return activation(
+            (y - y.mean((0, 1, 2))) / jnp.sqrt(y.var((0, 1, 2)) + 1e-3) * scale + bias
+        )
+
+    ours = partial(batch_norm_of_product, epsilon=1e-3, activation=activation)
+    inputs = 2 * normal(0, 3, 5, 4, 6) + 3, normal(1, 6, 20), normal(2, 20), normal(3, 20)
+    assert_same_values_and_gradients(lambda *x: ours(*x)[0], plain, *inputs)
+    y, (_, mean, variance) = (inputs[0] @ inputs[1]).reshape(-1, 20), ours(*inputs)
+    np.testing.assert_allclose([mean, variance], [y.mean(0), y.var(0)], 1e-5, 1e-5)
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(jnp.float32, 1e-4), (jnp.bfloat16, 0.02)])
+def test_batch_norm_of_a_product_is_accurate_on_offset_and_correlated_channels(dtype, error):
+    x = (normal(0, 2, 32, 32, 1) + 0.3 * normal(1, 2, 32, 32, 8) + 20).astype(dtype)
+    kernel, ones = normal(2, 8, 48), np.ones(48, "f")
+    y = batch_norm_of_product(x, kernel, ones, 0 * ones, 1e-5, identity)[0]
+    exact = x.astype(float) @ kernel
+    exact = (exact - exact.mean((0, 1, 2))) / exact.std((0, 1, 2))
+    assert y.dtype == dtype
+    assert relative_error(y.astype("f"), exact) < error
+
+
+@pytest.mark.parametrize("side", [2, 9, 64])
+@pytest.mark.parametrize("outputs", [3, 7])
+def test_gated_product_equals_autodiff(side, outputs):
+    x, kernel, gate = normal(0, 2, side, side, 5) / side, normal(1, 5, outputs), normal(2, 2, 5)
+    assert_same_values_and_gradients(
+        gated_product, lambda x, k, g: (x * g[:, None, None]) @ k, x, kernel, gate
+    )
+    assert_same_values_and_gradients(partial(gated_product, gate=None), jnp.matmul, x, kernel)
+
+
+def test_rows_of_equals_indexing_the_whole():
+    whole, index = normal(0, 12, 3), np.random.default_rng(0).permutation(12)
+    np.testing.assert_array_equal(rows_of(np.split(whole, [7, 11]), index), whole[index])
 
 
 @pytest.mark.parametrize("groups", [1, 3, 6])

@@ -1,5 +1,6 @@
 """Whole runs of a small MRFPN, through the command line and through Python."""
 
+import gzip
 import hashlib
 import json
 import os
@@ -56,7 +57,7 @@ def tiny_request(**settings):
 def finished(tmp_path_factory):
     workdir = tmp_path_factory.mktemp("run")
     saving = flags({"train.checkpoint_every": 4, "train.keep_checkpoints": 3})
-    done = cli(*TINY, *saving, f"--workdir={workdir}", "--json", env=ON_CPU)
+    done = cli(*TINY, *saving, f"--workdir={workdir}", "--json", "--profile", env=ON_CPU)
     assert json.loads(done.stdout) == read_json(workdir / "eval.json")
     assert re.search(r"(?s)1 x cpu, float32.*Compiled in.*Results are in", done.stderr)
     return workdir
@@ -90,6 +91,21 @@ def test_the_workdir(finished):
     assert len(os.listdir(finished / "checkpoints/best")) == 1
 
 
+def traced(folder):
+    (file,) = folder.glob("profile/plugins/profile/*/perfetto_trace.json.gz")
+    assert list(file.parent.glob("*.xplane.pb")), "TensorBoard's"
+    return [
+        event.get("name", "")
+        for event in json.loads(gzip.decompress(file.read_bytes()))["traceEvents"]
+    ]
+
+
+def test_the_profile_holds_three_steps(finished):
+    names = traced(finished)
+    assert names.count("batch") == 3
+    assert any("fusion" in name for name in names)
+
+
 def test_a_stopped_and_killed_run_ends_with_the_same_weights(finished, tmp_path):
     command = [*COMMAND, *TINY, f"--workdir={tmp_path}"]
     for stop, step, status in ((signal.SIGTERM, 3, 143), (signal.SIGKILL, 13, -9)):
@@ -119,9 +135,9 @@ def test_a_run_moves_from_one_device_to_four(finished, copy):
 
 
 def test_four_devices_score_like_one(copy):
-    report = json.loads(
-        cli("eval", f"--workdir={copy}", f"--output={copy}/4", "--json", env=ON_FOUR).stdout
-    )
+    options = f"--workdir={copy}", f"--output={copy}/4", "--json", "--profile"
+    report = json.loads(cli("eval", *options, env=ON_FOUR).stdout)
+    assert "batch" in traced(copy / "4")
     assert report["AR100"] == pytest.approx(read_json(copy / "eval.json")["AR100"], abs=1e-3)
     assert len(read_json(copy / "4/detections.json")) == len(read_json(copy / "detections.json"))
 

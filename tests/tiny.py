@@ -146,8 +146,13 @@ def float64_steps(count):
         state, metrics = step(state, devices.shard(batches[number]), seed, np.int32(number))
         assert metrics.applied
         losses.append(float(sum(metrics.losses.values())))
+    return losses, collectives(step)
+
+
+def collectives(compiled):
+    """The shapes and the kind of each."""
     pattern = r"= (.*?) (all-\w+|all-to-all|collective-\w+|reduce-scatter)(?:-start)?\("
-    return losses, re.findall(pattern, step.as_text())
+    return re.findall(pattern, compiled.as_text())
 
 
 if __name__ == "__main__":

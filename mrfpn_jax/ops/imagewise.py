@@ -13,7 +13,8 @@ def imagewise(function: Callable[..., Any], *batched: Tree, shared: tuple[Tree, 
     """`function(*batched, *shared)`, with each device given its own images. No gradient.
 
     The devices' results are joined along their first axis. Left alone, XLA gathers the whole batch
-    for a top-k or a grouped convolution, and every device repeats the work.
+    for a top-k or a grouped convolution, and every device repeats the work. `function` must
+    not close over traced arrays.
     """
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.size < 2 or not mesh.are_all_axes_auto or len(jax.tree.leaves(batched)[0]) % mesh.size:

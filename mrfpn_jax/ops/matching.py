@@ -115,10 +115,10 @@ def by_range(levels: Levels, centre_radius: float, open_ranges: bool = False) ->
 
 def by_statistics(levels: Levels) -> Rule:
     """ATSS's: of each level's nine nearest anchors, those whose IoU stands out among them all."""
-    anchors, ends = joined(levels), np.cumsum([len(level) for level in levels.values()])
-    points = centres(anchors)
+    ends = np.cumsum([len(level) for level in levels.values()])
 
     def rule(boxes: Array) -> tuple[Array, Array]:
+        points = centres(anchors := joined(levels))
         x, y = (points[:, axis] - centres(boxes)[..., axis] for axis in (0, 1))
         nearest = [
             lax.top_k(-distances, min(_ATSS_CANDIDATES, distances.shape[2]))[1] + start
