@@ -28,7 +28,10 @@ def main() -> None:
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         cores = [line.partition(": ")[2] for line in lines if line.startswith("model name")]
         side, length, name = 2048, 2**26, f"{len(cores)} cores of {cores[0]}" if cores else name
-    matrix, vector = jnp.ones((side, side), devices.dtype), jnp.ones(length, jnp.float32)
+    matrix, vector = (
+        jax.random.normal(jax.random.key(0), (side, side), devices.dtype),
+        jnp.ones(length, jnp.float32),
+    )
     peaks = {
         "hardware": name,
         "flops": 2 * side**3 / best_seconds(lambda x: x @ x, matrix),

@@ -54,11 +54,15 @@ def place_image(
     # Bilinear sampling skips pixels once it shrinks by more than half.
     method = cv2.INTER_AREA if 2 * width < image.shape[1] else cv2.INTER_LINEAR
     image = cv2.resize(image, (width, height), interpolation=method)
-    if placement.flip:
-        image = cv2.flip(image, 1)
-    image = image[top : top + canvas[0], left : left + canvas[1]]
+    # Cropped first and mirrored straight onto the canvas, so that each pixel is copied once.
+    columns = min(width - left, canvas[1])
+    left = width - left - columns if placement.flip else left
+    image = image[top : top + canvas[0], left : left + columns]
     placed = np.zeros((*canvas, *image.shape[2:]), np.uint8)
-    placed[: image.shape[0], : image.shape[1]] = image
+    if placement.flip:
+        cv2.flip(image, 1, placed[: len(image), :columns])
+    else:
+        placed[: len(image), :columns] = image
     return placed, np.array(image.shape[:2], np.int32)
 
 
