@@ -75,7 +75,7 @@ def _detector(job: Job, config: ConfigDict, variables: Tree, devices: Devices) -
         state = devices.replicate(initial_state(packing.pack(variables), config.train))
         variables.clear()
         step = jit_train_step(detector, packing, config.train, devices)
-        options = devices.options_for(images.shape)
+        options = devices.options_for(images.shape, config.model.backbone)
         step = step.lower(state, batch, seed, np.int32(0)).compile(options)
 
         def run() -> None:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from mrfpn_jax.compiling import use_compile_cache
+from mrfpn_jax.config.parts import is_resnet
 from mrfpn_jax.errors import UserError
 from mrfpn_jax.structures import Tree
 
@@ -48,12 +49,15 @@ class Devices:
     def __str__(self) -> str:
         return f"{self.count} x {self.kind}, {self.dtype.name}"
 
-    def options_for(self, images: tuple[int, ...]) -> dict[str, Any]:
+    def options_for(self, images: tuple[int, ...], backbone: str) -> dict[str, Any]:
         """What a step on `images` [B, H, W, 3] adds to `compiler_options`.
 
-        Each operation of a large step keeps all cores busy, so it can be ordered for memory.
+        Each operation of a large ResNet step keeps all cores busy, so it can be ordered for memory.
+        In that order an EfficientNet takes more of it, and longer.
         """
-        is_large = self.is_cpu and math.prod(images[:3]) > _LARGE_STEP_PIXELS
+        is_large = (
+            self.is_cpu and is_resnet(backbone) and math.prod(images[:3]) > _LARGE_STEP_PIXELS
+        )
         return {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"} if is_large else {}
 
     def require_even_shares(self, batch_size: int, parts: int = 1) -> None:

@@ -192,7 +192,7 @@ class Trainer:
                 batch = like._replace(images=jax.ShapeDtypeStruct((size, *shape, 3), np.uint8))
                 with tracing():
                     lowered = step.lower(self._state_shapes, batch, np.uint32(0), np.int32(0))
-                options = self.devices.options_for(batch.images.shape)
+                options = self.devices.options_for(batch.images.shape, self.config.model.backbone)
                 futures[shape] = pool.submit(lowered.compile, options)
             yield train_step
         for future in futures.values():
