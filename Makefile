@@ -2,7 +2,7 @@ VENV ?= .venv
 PEERS := .venv-peers
 SETUP := requirements.txt pyproject.toml launch/setup.sh
 
-.PHONY: quickstart test test-long lint install peers benchmark
+.PHONY: quickstart test test-long lint install peers benchmark benchmark-gpu
 
 quickstart: install
 	$(VENV)/bin/python -m mrfpn_jax.main --config=configs/quickstart.py
@@ -22,6 +22,9 @@ lint: $(VENV)/.dev
 benchmark: install peers
 	$(VENV)/bin/python -m benchmarks.speed
 	$(VENV)/bin/python -m benchmarks.data
+
+benchmark-gpu: install peers
+	$(VENV)/bin/python -m benchmarks.speed --device gpu --minutes 9.5
 
 install: $(VENV)/.installed
 

@@ -23,11 +23,12 @@ class Job(NamedTuple):
             return "torchvision"
         return "torch" if self.model == "mgconv" else "timm"
 
-    @property
-    def variants(self) -> tuple[str, ...]:
+    def variants(self, device: str) -> tuple[str, ...]:
         """Our models that are set beside the one peer."""
         if self.peer != "effdet":
             return ("ours",)
+        if device == "gpu":  # each costs a compile
+            return ("mrfpn",)
         return ("efficientdet", "mrfpn", *(["mrfpn, remat"] if self[:2] == ("train", "d1") else []))
 
     def __str__(self) -> str:

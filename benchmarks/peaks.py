@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from benchmarks.worker import timed
 from mrfpn_jax.devices import Devices
 
-_TRIES = 20
+_TRIES = 100
 
 
 def main() -> None:

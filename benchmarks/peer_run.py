@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from effdet import DetBenchPredict, DetBenchTrain, EfficientDet, get_efficientdet_config
 from effdet.data import DetectionDatset, create_loader
@@ -81,6 +82,7 @@ def whole_run(folder: str, size: int, batch: int, epochs: int, workdir: str) -> 
     torch.save([x.state_dict() for x in (model, average, optimizer)], Path(workdir, "last.pt"))
 
     test, predict = split("test"), DetBenchPredict(average.module).eval()
+    vars(np).update(float_=np.float64, NAN=np.nan)  # effdet's scorer needs NumPy 1's names
     evaluator = PascalEvaluator(test)
     with torch.inference_mode():
         for images, targets in _loader(test, size, batch, None, 1):

@@ -31,7 +31,7 @@ def measure(
             side = Side(job, args.device, form, "", weights)
             with closing(Worker(args.peer_python, module, side, deadline)) as peer:
                 match = Match(peer.answer())
-                for variant in () if ours else job.variants:
+                for variant in () if ours else job.variants(args.device):
                     worker = Worker(
                         sys.executable, "ours", side._replace(variant=variant), deadline
                     )
@@ -49,7 +49,7 @@ def measure(
                 matches[form] = play(form)
             except ChildProcessError:
                 matches[form] = None
-    return [row(job, name, about[name], matches, args.device, peaks) for name in job.variants]
+    return [row(job, name, about[name], matches, args.device, peaks) for name in ours]
 
 
 def _job(text: str) -> Job:
@@ -89,7 +89,7 @@ def main() -> None:
         if deadline and table.has(job):
             continue
         try:
-            rows = measure(job, args, peaks, deadline)
+            rows = measure(job, args, table.peaks, deadline)
         except TimeoutError:
             print(f"Time ran out in {job}. The same command goes on from there.", file=sys.stderr)
             return

@@ -1,5 +1,6 @@
 """From timings to the rows of docs/speed.md."""
 
+import re
 import statistics
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -67,32 +68,39 @@ def row(
 
 
 class Table:
-    """One device's table in `page`. Rows of other hardware give way to the first new one."""
+    """One device's table in `page`. Rows of other hardware give way to the first new one.
+
+    A table keeps its `peaks`, so that all its floors rest on the same ones.
+    """
 
     def __init__(self, page: Path, device: str, peaks: dict[str, Any]) -> None:
-        self._page, self._device, self._peaks = page, device, peaks
+        self._page, self._device, self.peaks = page, device, peaks
         self._marker = f"<!-- {device} table -->\n"
         table = page.read_text().split(self._marker)[1]
         self._rows = {
             _key(f"| `{job}` | {variant} |"): _line(f"`{job}`", variant, NOT_MEASURED)
             for jobs in JOBS[device].values()
             for job in jobs
-            for variant in job.variants
+            for variant in job.variants(device)
         }
-        if table.startswith(f"{peaks['hardware']},"):
+        if found := re.match(
+            rf"{re.escape(peaks['hardware'])}, measured at (\d+) \S+ and (\d+)", table
+        ):
+            self.peaks = peaks | {"flops": 1e9 * int(found[1]), "bytes": 1e9 * int(found[2])}
             self._rows |= {_key(x): x for x in table.splitlines() if x.startswith("| `")}
 
     def has(self, job: Job) -> bool:
-        return NOT_MEASURED not in self._rows.get((f"`{job}`", job.variants[0]), NOT_MEASURED)
+        key = f"`{job}`", job.variants(self._device)[0]
+        return NOT_MEASURED not in self._rows.get(key, NOT_MEASURED)
 
     def write(self, rows: list[str]) -> None:
         self._rows |= {_key(line): line for line in rows}
-        peaks = self._peaks
+        peaks = self.peaks
         forms = (f"peer, {form}" for form in FORMS[self._device])
         head = ("job", "model", "speed", "ours", *forms, "floor", "peak GB", "compile s")
         lines = (
-            f"{peaks['hardware']}, measured at {peaks['flops'] / 1e9:,.0f} GFLOP/s "
-            f"and {peaks['bytes'] / 1e9:,.0f} GB/s.\n",
+            f"{peaks['hardware']}, measured at {peaks['flops'] / 1e9:.0f} GFLOP/s "
+            f"and {peaks['bytes'] / 1e9:.0f} GB/s.\n",
             _line(*head),
             "|-" * len(head) + "|",
             *self._rows.values(),

@@ -19,7 +19,8 @@ def use_compile_cache() -> None:
     if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
     folder = cache_folder() / "xla"
-    with suppress(OSError):  # without a cache, a run only starts later
+    # Some file systems have no locks. Without a cache, a run only starts later.
+    with suppress(OSError, NotImplementedError):
         folder.mkdir(0o700, parents=True, exist_ok=True)  # its files are machine code
         _drop_unfinished(folder)
         jax.config.update("jax_compilation_cache_dir", str(folder))

@@ -115,9 +115,8 @@ def _configure_jax() -> None:
     # Runs CPU programs on the calling thread: glibc keeps large blocks for the main one alone.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     # LLVM would unroll a loop over 16 or 24 channels, and then not vectorise it. XLA takes this
-    # option from the environment alone, once.
-    if _BACKEND_OPTIONS not in (flags := os.environ.get("XLA_FLAGS", "")):
-        os.environ["XLA_FLAGS"] = (
-            f"{flags} {_BACKEND_OPTIONS}=xla_cpu_disable_loop_unrolling".strip()
-        )
+    # option from the environment alone, which may also name a file of flags.
+    flags = os.environ.get("XLA_FLAGS", "")
+    if _BACKEND_OPTIONS not in flags and not os.path.isfile(flags):
+        os.environ["XLA_FLAGS"] = f"{_BACKEND_OPTIONS}=xla_cpu_disable_loop_unrolling {flags}"
     use_compile_cache()

@@ -32,6 +32,7 @@ def test_rows_are_kept_until_the_hardware_changes(tmp_path):
     lines = page.read_text().splitlines()
     assert (lines[0], lines.count(measured()), lines[-1]) == ("before", 1, "after")
     assert Table(page, "cpu", PEAKS).has(JOB)
+    assert Table(page, "cpu", PEAKS | {"flops": 1}).peaks == PEAKS
     assert not Table(page, "cpu", PEAKS).has(
         JOB._replace(task="predict", height=800, width=1344, batch=1)
     )

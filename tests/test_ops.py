@@ -62,6 +62,18 @@ def test_batch_norm_of_a_product_is_accurate_on_offset_and_correlated_channels(d
     assert relative_error(y.astype("f"), exact) < error
 
 
+def test_batch_norm_of_a_product_keeps_its_gradients_in_bfloat16():
+    def gradients(dtype):
+        def total(x, kernel):
+            y = batch_norm_of_product(x.astype(dtype), kernel, ones, 0 * ones, 1e-3, swish)[0]
+            return (y * (1 + normal(2, *y.shape))).sum()
+
+        return jax.grad(total, (0, 1))(normal(0, 2, 32, 32, 8) + 1, normal(1, 8, 48))
+
+    ones = np.ones(48, "f")
+    assert max(map(relative_error, gradients(jnp.bfloat16), gradients(jnp.float32))) < 0.03
+
+
 @pytest.mark.parametrize("side", [2, 9, 64])
 @pytest.mark.parametrize("outputs", [3, 7])
 def test_gated_product_equals_autodiff(side, outputs):

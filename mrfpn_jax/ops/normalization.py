@@ -62,7 +62,8 @@ def batch_norm_of_product(
     centre = _channel_mean(at_least_float32(x), None)
     centred = (x - centre).astype(x.dtype)
     covariance = _covariance(centred.reshape(-1, x.shape[-1]))
-    variance = jnp.maximum((exact(covariance, kernel) * kernel).sum(0), 0)
+    variance = (exact(covariance, kernel) * kernel).sum(0)
+    variance = jnp.where(variance > 0, variance, 0)  # not `maximum`: see `ops.resize`
     y = product(centred, kernel * scale * lax.rsqrt(variance + epsilon))
     y = _activated(y, bias, activation)
     return y, *lax.stop_gradient((exact(centre, kernel), variance))

@@ -1,19 +1,12 @@
 """A whole run: start or resume, then train and evaluate in turns."""
 
 import json
-import os
-import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing
 from functools import partial
 from typing import Any
 
-import grain
 import jax
-import numpy as np
 
-from mrfpn_jax.compiling import tracing
 from mrfpn_jax.config.derived import short_run_advice
 from mrfpn_jax.console import say
 from mrfpn_jax.data.augment import Augmentation
@@ -22,23 +15,21 @@ from mrfpn_jax.data.loader import TrainingImages, batches
 from mrfpn_jax.data.plan import Plan
 from mrfpn_jax.data.records import Split
 from mrfpn_jax.data.roster import write_rosters
-from mrfpn_jax.devices import Devices, release_memory
+from mrfpn_jax.devices import Devices
 from mrfpn_jax.evaluation.evaluator import EVAL_FILE, Evaluator
 from mrfpn_jax.files import write_json
 from mrfpn_jax.models.build import build_detector
 from mrfpn_jax.models.variables import initial_variables
 from mrfpn_jax.profiling import profiled
 from mrfpn_jax.runs import Run, Workdir
-from mrfpn_jax.structures import Batch, Tree
+from mrfpn_jax.structures import Tree
 from mrfpn_jax.training.checkpoints import Checkpoints, restore, saved_steps
+from mrfpn_jax.training.compiled_step import CompiledStep
 from mrfpn_jax.training.loop import run_steps
 from mrfpn_jax.training.metrics_log import MetricsLog
 from mrfpn_jax.training.packing import Packing
 from mrfpn_jax.training.state import State, initial_state, named, packed, state_shapes
-from mrfpn_jax.training.step import jit_train_step
 from mrfpn_jax.weights.timm import load_backbone
-
-_COMPILES_AT_A_TIME = 4
 
 
 class Trainer:
@@ -55,7 +46,6 @@ class Trainer:
         self.findings, self.workdir, self.devices = findings, workdir, devices
         self.detector = build_detector(self.config, devices.dtype)
         self.packing = Packing(self.detector)
-        self._state_shapes = state_shapes(self.packing, self.config.train)
         self._trained_on = sum(finding.kind == "evaluated_on_training" for finding in findings)
         self.evaluator = Evaluator(
             self.detector, len(run.classes), evaluation, self.config, devices
@@ -83,8 +73,11 @@ class Trainer:
         # Any two epochs' worth of draws holds a whole epoch.
         images.photos.prepare(draws[n].image for n in range(min(len(draws), 2 * len(self.split))))
         examples = images.examples(draws, data.max_objects, self.detector.scored_on == "masks")
-        with self._compiling(examples, plan.shapes(start)) as train_step:
-            state = restored or self._fresh_state(backbone)
+        train_step = CompiledStep(self.detector, self.packing, config, self.devices)
+        if start < steps:
+            train_step.start(examples[0], plan.shapes(start))
+        state = restored or self._fresh_state(backbone)
+        train_step.wait()
         del restored, backbone
 
         # Nothing is written before this point, so a run that cannot start leaves no trace.
@@ -159,45 +152,14 @@ class Trainer:
         return self.devices.replicate(initial_state(model, self.config.train))
 
     def _restored_state(self, step: int) -> State:
-        like = jax.eval_shape(partial(named, packing=self.packing), self._state_shapes)
+        vectors = state_shapes(self.packing, self.config.train)
+        like = jax.eval_shape(partial(named, packing=self.packing), vectors)
         folder = self.workdir.checkpoints / str(step)
         parts = {
             part: None if shapes is None else restore(folder, part, shapes)
             for part, shapes in like._asdict().items()
         }
         return self.devices.replicate(packed(State(**parts), self.packing))
-
-    @contextmanager
-    def _compiling(
-        self, examples: grain.MapDataset[Batch], shapes: list[tuple[int, int]]
-    ) -> Iterator[Callable[..., Any]]:
-        """The step for a batch of any of `shapes`. It compiles while the block runs."""
-        started, size = time.perf_counter(), self.config.train.batch_size
-        step = jit_train_step(self.detector, self.packing, self.config.train, self.devices)
-        futures: dict[tuple[int, int], Any] = {}
-
-        def train_step(state: State, batch: Batch, *rest: Any) -> Any:
-            return futures[batch.images.shape[1], batch.images.shape[2]].result()(
-                state, batch, *rest
-            )
-
-        if not shapes:  # only the last evaluation is left
-            yield train_step
-            return
-        say(f"Compiling the training step for {', '.join(f'{h}x{w}' for h, w in shapes)}...")
-        release_memory()
-        like = jax.tree.map(lambda x: jax.ShapeDtypeStruct((size, *x.shape), x.dtype), examples[0])
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, _COMPILES_AT_A_TIME)) as pool:
-            for shape in shapes:
-                batch = like._replace(images=jax.ShapeDtypeStruct((size, *shape, 3), np.uint8))
-                with tracing():
-                    lowered = step.lower(self._state_shapes, batch, np.uint32(0), np.int32(0))
-                options = self.devices.options_for(batch.images.shape, self.config.model.backbone)
-                futures[shape] = pool.submit(lowered.compile, options)
-            yield train_step
-        for future in futures.values():
-            future.result()
-        say(f"Compiled in {time.perf_counter() - started:.1f} s")
 
     def _evaluate(self, state: State, step: int, checkpoints: Checkpoints) -> dict[str, Any]:
         weights = "model" if state.ema is None else "ema"

@@ -68,7 +68,7 @@ class Pyramidal(Detector):
 
     @property
     def usual_candidates(self) -> int:
-        """As many as nearly always hold all the detections."""
+        """As many as usually hold all the detections."""
         return _CANDIDATES_PER_DETECTION * self.max_detections
 
     @nn.nowrap
