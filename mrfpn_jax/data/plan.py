@@ -1,5 +1,6 @@
 """Which images each step takes, on which canvas, and with which random choices."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import grain
@@ -32,10 +33,6 @@ class Plan:
         self._batch_size, self._seed = batch_size, seed
         chosen = choose(pictures, self._choices)
         self._members = [np.flatnonzero(chosen == n) for n in range(len(self._choices))]
-        self._orders = [
-            grain.MapDataset.range(len(members)).shuffle((seed + n) % 2**32).repeat()
-            for n, members in enumerate(self._members)
-        ]
         # Batch j of a canvas is due half-way through its share of the epoch.
         counts = [steps * len(m) // len(pictures) + len(self._choices) for m in self._members]
         turns = np.concatenate([np.arange(count) for count in counts])
@@ -56,5 +53,13 @@ class Plan:
     def _draw(self, place: int) -> Draw:
         step, row = divmod(place, self._batch_size)
         canvas = self._canvas[step]
-        member = self._orders[canvas][int(self._turn[step]) * self._batch_size + row]
-        return Draw(int(self._members[canvas][member]), (self._seed, place), self._choices[canvas])
+        members = self._members[canvas]
+        epoch, position = divmod(int(self._turn[step]) * self._batch_size + row, len(members))
+        member = _shuffled(len(members), self._seed, int(canvas), epoch)[position]
+        return Draw(int(members[member]), (self._seed, place), self._choices[canvas])
+
+
+@lru_cache(64)
+def _shuffled(count: int, *seeds: int) -> np.ndarray:
+    """This generator's output is frozen for good. grain's shuffle is slow on few images."""
+    return np.random.RandomState(seeds).permutation(count)
