@@ -150,9 +150,10 @@ def test_unreadable_and_empty_images(head):
 
     batch = shapes_batch(2)
     batch.valid[1] = False
-    with_background = run(batch)[1]
+    # Fetched at once: JAX may still be reading the batch when the next line changes it.
+    with_background = jax.device_get(run(batch)[1])
     batch.sizes[1] = 0
-    alone = run(batch)[1]
+    alone = jax.device_get(run(batch)[1])
     assert with_background["class_loss"] > alone["class_loss"]
     batch.sizes[0], batch.valid[0] = 0, False
     assert not any(map(np.any, jax.tree.leaves(run(batch)))), "unreadable images add nothing"

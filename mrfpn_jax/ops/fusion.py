@@ -13,6 +13,7 @@ def isolated(function: Callable[..., Array], *arguments: Array) -> Array:
 
     Otherwise XLA fuses in whatever produced the arguments and repeats that for every use,
     up to ten times slower. `optimization_barrier` does not stop it on every jax version.
+    It must not sum over a sharded batch: XLA does not order such a call's all-reduces.
     """
     return set_xla_metadata(jax.jit(function)(*arguments), inlineable="false")
 

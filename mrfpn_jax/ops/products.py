@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from mrfpn_jax.ops.fusion import isolated
+from mrfpn_jax.ops.imagewise import imagewise
 
 _LARGE_MAP = 4096
 _summed_over_pixels = partial(jnp.einsum, "...pi,...pj->...ij")
@@ -48,9 +49,12 @@ def _gradients(inputs: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
         """Several times as fast with the narrower of the two first, and long sums cut up."""
         if x.shape[-1] > dy.shape[-1]:
             return on_cpu(dy, x).mT
-        if kernel.ndim == 2 and x.shape[1] >= _LARGE_MAP:
+        if kernel.ndim == 3:
+            return isolated(_summed_over_pixels, x, dy)
+        if x.shape[1] >= _LARGE_MAP:
             return isolated(_summed_over_pixels, x, dy).sum(0)
-        return isolated(_summed_over_pixels, _rows_for(kernel, x), _rows_for(kernel, dy))
+        # The sum over devices stays outside: within `isolated`, it could deadlock.
+        return imagewise(lambda *maps: isolated(plain, *maps)[None], x, dy).sum(0)
 
     return dx, lax.platform_dependent(x, dy, cpu=on_cpu, default=plain)
 
