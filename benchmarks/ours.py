@@ -13,11 +13,11 @@ from ml_collections import ConfigDict
 
 from benchmarks.jobs import Job, inputs
 from benchmarks.worker import Side, peak_host_bytes, serve
-from mrfpn_jax.compiling import tracing
 from mrfpn_jax.config.derived import derive_schedule
 from mrfpn_jax.devices import Devices, release_memory
 from mrfpn_jax.evaluation.evaluator import jit_detect
 from mrfpn_jax.evaluation.pasting import pasted
+from mrfpn_jax.garbage import without_collection
 from mrfpn_jax.mask_patches import SIDE
 from mrfpn_jax.models.backbones.resnet import LAYOUTS, ResNet
 from mrfpn_jax.models.build import build_detector
@@ -147,7 +147,7 @@ def main() -> None:
         compile_it = _part(job, devices)
     release_memory()
     started = time.perf_counter()
-    with tracing():
+    with without_collection():
         run = compile_it()
     compile_seconds = time.perf_counter() - started
     with devices.reusing_memory():

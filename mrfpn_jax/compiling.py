@@ -1,8 +1,6 @@
-"""Making programs ready sooner: the compile cache, and tracing at full speed."""
+"""The compile cache."""
 
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import jax
@@ -33,15 +31,3 @@ def _drop_unfinished(folder: Path) -> None:
         for program in folder.glob("*-cache"):
             if not program.with_name(program.name.removesuffix("cache") + "atime").exists():
                 program.unlink()
-
-
-@contextmanager
-def tracing() -> Iterator[None]:
-    """Pauses the garbage collector, which would take a quarter of the time and find little."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -1,12 +1,11 @@
 """What was read from users' files, kept in our cache folder for the next start."""
 
 import functools
-import gc
 import mmap
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,6 +14,7 @@ import xxhash
 
 from mrfpn_jax.data.threads import in_threads
 from mrfpn_jax.files import cache_folder, common_folder, write_atomically
+from mrfpn_jax.garbage import without_collection
 
 T = TypeVar("T")
 _KEPT_BYTES = 8 << 30
@@ -36,18 +36,6 @@ def mapped(file: str | os.PathLike[str]) -> memoryview:
             return memoryview(b"")
         # A private mapping, since some mounted drives allow no shared one.
         return memoryview(mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_COPY))
-
-
-@contextmanager
-def without_collection() -> Iterator[None]:
-    """Python's garbage collector would visit a million new records again and again."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 def _entry(kind: str, place: str) -> Path:

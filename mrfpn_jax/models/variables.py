@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from mrfpn_jax.compiling import tracing
+from mrfpn_jax.garbage import without_collection
 from mrfpn_jax.models.detectors.base import Detector
 from mrfpn_jax.structures import Tree
 
@@ -11,12 +11,12 @@ from mrfpn_jax.structures import Tree
 _PROBE = jax.ShapeDtypeStruct((1, 128, 128, 3), jnp.float32)
 
 
-@tracing()
+@without_collection()
 def variable_shapes(detector: Detector) -> Tree:
     return jax.eval_shape(detector.init, jax.random.key(0), _PROBE)
 
 
-@tracing()
+@without_collection()
 def initial_variables(detector: Detector, seed: int, backbone: Tree | None = None) -> Tree:
     """Random "params" and fresh "batch_stats" on the host. `backbone` replaces its part."""
 

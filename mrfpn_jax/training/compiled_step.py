@@ -9,9 +9,9 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from mrfpn_jax.compiling import tracing
 from mrfpn_jax.console import say
 from mrfpn_jax.devices import Devices, release_memory
+from mrfpn_jax.garbage import without_collection
 from mrfpn_jax.models.detectors.base import Detector
 from mrfpn_jax.structures import Batch
 from mrfpn_jax.training.packing import Packing
@@ -41,7 +41,7 @@ class CompiledStep:
         pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _COMPILES_AT_A_TIME))
         for shape in shapes:
             batch = like._replace(images=jax.ShapeDtypeStruct((size, *shape, 3), np.uint8))
-            with tracing():
+            with without_collection():
                 lowered = self._step.lower(self._state, batch, np.uint32(0), np.int32(0))
             options = self._devices.options_for(batch.images.shape, self._config.model.backbone)
             self._programs[shape] = pool.submit(lowered.compile, options)
