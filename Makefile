@@ -18,6 +18,7 @@ lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	shellcheck --external-sources launch/*.sh .ci/run
 
 benchmark: install peers
 	$(VENV)/bin/python -m benchmarks.speed

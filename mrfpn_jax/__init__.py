@@ -3,11 +3,12 @@
 from mrfpn_jax.api import evaluate, inspect, score, summary, train
 from mrfpn_jax.config.loading import get_config
 from mrfpn_jax.config.own_neck import use_neck
-from mrfpn_jax.errors import DivergedError, UserError
+from mrfpn_jax.errors import DivergedError, HostLostError, UserError
 
 __version__ = "0.1.0"
 __all__ = [
     "DivergedError",
+    "HostLostError",
     "UserError",
     "evaluate",
     "get_config",

@@ -17,15 +17,18 @@ PathLike = str | os.PathLike[str]
 DATA_CONFIG = "mrfpn_d0"  # for the commands that need no model of the user's
 
 
-def train(config: ConfigDict, workdir: PathLike, profile: bool = False) -> dict[str, Any]:
+def train(
+    config: ConfigDict, workdir: PathLike, profile: bool = False, extend: bool = False
+) -> dict[str, Any]:
     """Trains, or resumes the run in `workdir`. Returns the contents of its `eval.json`.
 
-    `profile` also writes a trace of a few steps to its `profile` folder.
+    `profile` also writes a trace of a few steps to its `profile` folder. `extend` lets a finished
+    run go on to the larger `train.steps` or `train.epochs` of `config`.
     """
     config = validated(config)
     from mrfpn_jax.commands import train as command
 
-    return command.train(config, workdir, profile)
+    return command.train(config, workdir, profile, extend)
 
 
 def evaluate(

@@ -1,4 +1,4 @@
-"""The devices of this host, as one data-parallel mesh."""
+"""The devices of all the job's hosts, as one data-parallel mesh."""
 
 import ctypes
 import math
@@ -10,11 +10,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from mrfpn_jax.compiling import use_compile_cache
 from mrfpn_jax.config.parts import is_resnet
 from mrfpn_jax.errors import UserError
+from mrfpn_jax.hardware import require_no_idle_accelerator
 from mrfpn_jax.structures import Tree
 
 BATCH_AXIS = "batch"
@@ -35,8 +37,11 @@ _USUAL_MALLOC = {_M_MMAP_MAX: 65536, _M_MMAP_THRESHOLD: 32 * 2**20, _M_TRIM_THRE
 
 class Devices:
     def __init__(self, precision: str = "auto") -> None:
-        _configure_jax()
-        first = jax.devices()[0]
+        configure_jax()
+        first = visible_devices()[0]
+        # GPU hosts compile together, so one that found the program cached would strand the others.
+        if first.platform != "gpu" or jax.process_count() == 1:
+            use_compile_cache()
         self.count: int = jax.device_count()
         self.kind: str = first.device_kind
         self.is_cpu: bool = first.platform == "cpu"
@@ -47,7 +52,8 @@ class Devices:
         self.compiler_options = _CPU_OPTIONS if self.is_cpu else None
 
     def __str__(self) -> str:
-        return f"{self.count} x {self.kind}, {self.dtype.name}"
+        hosts = f" on {jax.process_count()} hosts" * (jax.process_count() > 1)
+        return f"{self.count} x {self.kind}{hosts}, {self.dtype.name}"
 
     def options_for(self, images: tuple[int, ...], backbone: str) -> dict[str, Any]:
         """What a step on `images` [B, H, W, 3] adds to `compiler_options`.
@@ -60,6 +66,21 @@ class Devices:
         )
         return {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"} if is_large else {}
 
+    def require_expected(self, count: int | None) -> None:
+        # JAX passes over "cuda" in this list if it sees no GPU, as in a container given none.
+        asked_for = (jax.config.values["jax_platforms"] or "").partition(",")[0]
+        if self.is_cpu and asked_for != "cpu":
+            require_no_idle_accelerator()
+            if asked_for:
+                raise UserError(
+                    f"JAX_PLATFORMS asks for {asked_for}, but there is no such device. In Docker, "
+                    "add --gpus all. To train on the CPU, set JAX_PLATFORMS=cpu."
+                )
+        if count not in (None, self.count):
+            raise UserError(
+                f"train.devices is {count}, but the job has {self}. Start it on every host."
+            )
+
     def require_even_shares(self, batch_size: int, parts: int = 1) -> None:
         if batch_size % (shares := self.count * parts):
             lower = batch_size // shares * shares
@@ -70,11 +91,26 @@ class Devices:
                 f"Set it to {fits}."
             )
 
-    def shard(self, batch: Tree) -> Tree:
-        return jax.device_put(batch, self.sharded)
+    def own_rows(self, batch_size: int) -> list[int]:
+        """The rows of each batch that this host loads. On a TPU they need not be adjacent."""
+        parts = self.sharded.addressable_devices_indices_map((batch_size,)).values()
+        return sorted(row for part in parts if part for row in range(batch_size)[part[0]])
+
+    def shard(self, own_rows: Tree) -> Tree:
+        return jax.make_array_from_process_local_data(self.sharded, own_rows)
+
+    def fetch_own_rows(self, batch: Tree) -> Tree:
+        """The inverse of `shard`."""
+
+        def fetch(array: jax.Array) -> np.ndarray:
+            shards = sorted(array.addressable_shards, key=lambda shard: shard.index[0].start or 0)
+            return np.concatenate(jax.device_get([shard.data for shard in shards]))
+
+        return jax.tree.map(fetch, batch)
 
     def replicate(self, tree: Tree) -> Tree:
-        return jax.device_put(tree, self.replicated)
+        """Every host gives the same values."""
+        return jax.make_array_from_process_local_data(self.replicated, tree)
 
     @contextmanager
     def reusing_memory(self) -> Iterator[None]:
@@ -111,7 +147,14 @@ def best_precision(device: Any) -> str:
     return "bfloat16" if device.platform == "tpu" or is_recent_cuda else "float32"
 
 
-def _configure_jax() -> None:
+def visible_devices() -> list[Any]:
+    try:
+        return jax.devices()
+    except RuntimeError as error:
+        raise UserError(f"JAX cannot use this machine's devices: {error}") from error
+
+
+def configure_jax() -> None:
     # Runs CPU programs on the calling thread: glibc keeps large blocks for the main one alone.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     # LLVM would unroll a loop over 16 or 24 channels, and then not vectorise it. XLA takes this
@@ -119,4 +162,3 @@ def _configure_jax() -> None:
     flags = os.environ.get("XLA_FLAGS", "")
     if _BACKEND_OPTIONS not in flags and not os.path.isfile(flags):
         os.environ["XLA_FLAGS"] = f"{_BACKEND_OPTIONS}=xla_cpu_disable_loop_unrolling {flags}"
-    use_compile_cache()

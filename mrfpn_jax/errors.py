@@ -7,13 +7,23 @@ from collections.abc import Iterable
 class UserError(ValueError):
     """A mistake in the config, the data or the workdir. The message names the fix."""
 
+    status = 2
+
 
 class DivergedError(RuntimeError):
     """Training kept producing non-finite values."""
 
+    status = 1
+
+
+class HostLostError(RuntimeError):
+    """Another process of the job died or stalled. The same command resumes."""
+
+    status = 75  # EX_TEMPFAIL
+
 
 class Interrupted(KeyboardInterrupt):
-    """A signal stopped training, after a checkpoint was saved."""
+    """A signal stopped the job, at a step that all of its hosts agreed on."""
 
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)

@@ -1,15 +1,65 @@
-"""Where caches live, and writes that a crash cannot leave half done."""
+"""Paths on disk or in a bucket, and writes that a crash cannot leave half done."""
 
 import json
 import os
+import re
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
+
+import fsspec
+from etils import epath
 
 from mrfpn_jax.errors import UserError
 
 AUDIT_FILE = "audit.json"
+AnyPath: TypeAlias = Path | epath.Path
+_BUCKET = "gs://"
+_DRAFT = re.compile(r"\..+\.[0-9a-f]{32}")
+
+
+def in_bucket(path: str | os.PathLike[str]) -> bool:
+    return os.fspath(path).startswith(_BUCKET)
+
+
+def storage_path(given: str | os.PathLike[str], flag: str) -> epath.Path:
+    """An absolute path on this machine, or one in a Google Cloud Storage bucket."""
+    text = os.fspath(given)
+    if re.match(f"{_BUCKET}[^/]", text):
+        # gcsfs would remember listings, and miss what Orbax and other hosts write.
+        fsspec.config.conf.setdefault("gcs", {})["cache_timeout"] = 0
+        return epath.Path(text)
+    # pathlib turns gs:// into gs:/, which would quietly be a folder on a disk that may not last.
+    if "://" in text or text.startswith("gs:/"):
+        raise UserError(f"{flag} must be a folder, or text like gs://BUCKET/FOLDER, not {text}.")
+    return epath.Path(Path(text).expanduser().resolve())
+
+
+def children(folder: epath.Path) -> list[epath.Path]:
+    """None if it does not exist. `glob` would read a [ in the folder's own name as a pattern."""
+    try:
+        return sorted(folder.iterdir())
+    except FileNotFoundError:
+        return []
+
+
+@contextmanager
+def storage_errors(folder: AnyPath, kind: type[Exception] = OSError) -> Iterator[None]:
+    """Reports them as what they are: something for the user to mend."""
+    kind = Exception if in_bucket(folder) else kind  # gcsfs has many of its own
+    try:
+        yield
+    except UserError:
+        raise
+    except kind as error:
+        fix = (
+            "Check the bucket's name, and that this machine's account may read and write it."
+            if in_bucket(folder)
+            else "If the disk is full, make room: the same command then resumes."
+        )
+        raise UserError(f"Could not use {folder}: {str(error)[:300]}\n{fix}") from error
 
 
 def cache_folder() -> Path:
@@ -29,7 +79,11 @@ def require_writable(folder: Path, flag: str) -> None:
         raise UserError(f"{nearest} is not a folder that can be written. Pick another {flag}.")
 
 
-def write_atomically(path: Path, *contents: bytes) -> None:
+def write_atomically(path: AnyPath, *contents: bytes) -> None:
+    if in_bucket(path):
+        path.write_bytes(b"".join(contents))  # an object appears whole or not at all
+        return
+    path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
@@ -42,5 +96,12 @@ def write_atomically(path: Path, *contents: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
-def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
+def remove_drafts(folder: epath.Path) -> None:
+    """Those that a kill left behind."""
+    for file in children(folder):
+        if _DRAFT.fullmatch(file.name):
+            file.unlink(missing_ok=True)
+
+
+def write_json(path: AnyPath, value: Any, indent: int | None = 2) -> None:
     write_atomically(path, (json.dumps(value, indent=indent, allow_nan=False) + "\n").encode())

@@ -17,7 +17,8 @@ from mrfpn_jax.api import DATA_CONFIG
 from mrfpn_jax.commands.tables import audit_table, evaluation_table, summary_table
 from mrfpn_jax.config.keys import override
 from mrfpn_jax.config.loading import shipped_configs
-from mrfpn_jax.errors import DivergedError, Interrupted, UserError
+from mrfpn_jax.console import is_quiet
+from mrfpn_jax.errors import DivergedError, HostLostError, Interrupted, UserError
 
 _OVERRIDE = "--config."
 _COMMANDS = """commands:
@@ -32,7 +33,7 @@ _COMMANDS = """commands:
 """
 # The arguments that only some commands take.
 _OPTIONS = {
-    "train": {"config", "workdir", "profile"},
+    "train": {"config", "workdir", "profile", "extend"},
     "eval": {"config", "workdir", "checkpoint", "output", "profile"},
     "inspect": {"source", "config", "output"},
     "score": {"source", "detections"},
@@ -56,8 +57,9 @@ def _parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, dict[str, str]
     add("source", nargs="?", help=argparse.SUPPRESS)
     add("detections", nargs="?", help=argparse.SUPPRESS)
     add("--config", metavar="FILE_OR_NAME", help="a config file, or the name of a shipped one")
-    add("--workdir", metavar="DIR", help="the run's folder (default: runs/CONFIG_NAME)")
+    add("--workdir", metavar="DIR", help="a folder or gs:// path (default: runs/CONFIG_NAME)")
     add("--json", action="store_true", help="print the result as one JSON object")
+    add("--extend", action="store_true", help="train: go on with a finished run, for more steps")
     add("--checkpoint", metavar="WHICH", help="eval: last (the default), best, or a step")
     add("--output", metavar="DIR", help="eval, inspect: where to write the results")
     add("--profile", action="store_true", help="train, eval: write a trace of a few steps")
@@ -127,25 +129,28 @@ def _run(args: argparse.Namespace, overrides: dict[str, str]) -> tuple[dict[str,
             _workdir(args), overrides, args.checkpoint or "last", args.output, given, args.profile
         )
     else:
-        report = mrfpn_jax.train(_config(args, overrides), _workdir(args), args.profile)
+        report = mrfpn_jax.train(
+            _config(args, overrides), _workdir(args), args.profile, args.extend
+        )
     return report, evaluation_table(report)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Returns the exit status: 2 for a mistake, 1 for divergence, 128 + n after signal n."""
+    """Returns the exit status: that of the error, or 128 + n after signal n."""
     args, overrides = _parse(sys.argv[1:] if arguments is None else arguments)
     try:
         result, text = _run(args, overrides)
-    except (UserError, DivergedError) as error:
+    except (UserError, DivergedError, HostLostError) as error:
         print(f"Error: {error}", file=sys.stderr)
-        return 2 if isinstance(error, UserError) else 1
+        return error.status
     except KeyboardInterrupt as stop:
         print(str(stop) or "Stopped.", file=sys.stderr)
         return 128 + (stop.signal_number if isinstance(stop, Interrupted) else signal.SIGINT)
     # A class name that the terminal cannot show must not cost the result.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    print(json.dumps(result) if args.json else text)
+    if not is_quiet():
+        print(json.dumps(result) if args.json else text)
     return 2 if result.get("usable") is False else 0
 
 

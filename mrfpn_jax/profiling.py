@@ -1,6 +1,7 @@
 """A trace of a few steps, for TensorBoard or Perfetto."""
 
 import shlex
+import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from itertools import islice
@@ -10,8 +11,14 @@ from typing import Any
 import jax
 
 from mrfpn_jax.console import say
+from mrfpn_jax.files import AnyPath, in_bucket
 
 _WARM_UP_STEPS, _TRACED_STEPS = 2, 3
+
+
+def trace_folder(results: AnyPath) -> Path:
+    """JAX converts a trace for Perfetto only on a local disk."""
+    return Path(tempfile.mkdtemp() if in_bucket(results) else results, "profile")
 
 
 @contextmanager

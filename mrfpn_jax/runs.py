@@ -3,39 +3,53 @@
 import json
 import math
 import os
+import shutil
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import xxhash
 from ml_collections import ConfigDict
 
 import mrfpn_jax
 from mrfpn_jax.config.defaults import efficientdet
 from mrfpn_jax.config.keys import assign, flatten
+from mrfpn_jax.data.records import Split
 from mrfpn_jax.errors import UserError
-from mrfpn_jax.files import AUDIT_FILE, require_writable, write_json
+from mrfpn_jax.files import (
+    AUDIT_FILE,
+    in_bucket,
+    require_writable,
+    storage_errors,
+    storage_path,
+    write_json,
+)
 
 FORMAT_VERSION = 1
+EVAL_FILE, DETECTIONS_FILE = "eval.json", "detections.json"
 _ROUNDING = 2e-4
+# These may even differ between hosts. The labels, and what a neck computes, are compared instead.
+_LOCAL_KEYS = frozenset(
+    {"data.source", "data.images", "data.tfds_dir", "data.threads", "model.neck.module"}
+)
 # These do not change what a run computes, beyond rounding, so they may change on resume.
-# The data's location is among them, because its labels are compared instead.
-FREE_KEYS = frozenset(
+FREE_KEYS = _LOCAL_KEYS | frozenset(
     {
-        "data.source",
-        "data.images",
-        "data.tfds_dir",
-        "data.threads",
         "data.max_objects",
         "data.voc_recipe",  # acts through the splits
-        "model.neck.module",  # what it computes is compared instead
         "train.sgd_rate_at_16",  # acts through train.learning_rate
         "train.epochs",  # acts through train.steps
         "train.precision",
         "train.remat",
         "train.log_every",
         "train.checkpoint_every",
+        "train.checkpoint_seconds",
         "train.keep_checkpoints",
+        "train.devices",
+        "train.stall_seconds",
         "eval.every",
         "eval.batch_size",
         "eval.scorer",
@@ -67,6 +81,8 @@ class Run:
 
     def differences(self, other: "Run") -> list[str]:
         mine, theirs = flatten(self.config), flatten(other.config)
+        if theirs["train.extended_from"] == self.ends():
+            mine |= {key: theirs[key] for key in ("train.steps", "train.extended_from")}
         return (
             [
                 f"{key}: {mine.get(key)} there, {theirs.get(key)} now"
@@ -80,6 +96,10 @@ class Run:
             ]
             + self.neck_differences(other.neck_probe)
         )
+
+    def ends(self) -> tuple[int, ...]:
+        """The steps at which it was finished, and that at which it will be."""
+        return (*(self.config.train.extended_from or ()), self.config.train.steps)
 
     def neck_differences(self, probe: tuple[float, ...]) -> list[str]:
         weights = slice(1)
@@ -96,30 +116,29 @@ class Run:
 
 class Workdir:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        if "://" in os.fspath(path):
-            raise UserError(f"The workdir must be a folder on this machine, not {path}.")
-        self.path = Path(path).expanduser().resolve()
+        self.path = storage_path(path, "--workdir")
         self.config_file = self.path / "config.json"
         self.metrics_file = self.path / "metrics.jsonl"
         self.roster_file = self.path / "images.json"
         self.audit_file = self.path / AUDIT_FILE
         self.checkpoints = self.path / "checkpoints"
-        self.profiles = self.path / "profile"
+        self.eval_file = self.path / EVAL_FILE
 
     def read(self) -> Run:
+        with storage_errors(self.path):
+            if not self.config_file.exists():
+                raise UserError(
+                    f"{self.path} holds no run: it has no config.json. Check --workdir."
+                )
+            contents = self.config_file.read_bytes()
         try:
-            stored = json.loads(self.config_file.read_bytes())
+            stored = json.loads(contents)
             version = stored["format_version"]
-        except (FileNotFoundError, NotADirectoryError):
-            raise UserError(
-                f"{self.path} holds no run: it has no config.json. Check --workdir."
-            ) from None
         except (ValueError, KeyError, TypeError):
             raise UserError(
                 f"{self.config_file} is not a run's config. Pick another --workdir."
             ) from None
-        if version > FORMAT_VERSION:
-            raise UserError(f"{self.path} was written by a newer mrfpn_jax. Upgrade to open it.")
+        require_known_format(version, self.path)
         return Run(
             config=_config_from(flatten(stored["config"])),
             derived=tuple(stored["derived"]),
@@ -131,30 +150,73 @@ class Workdir:
 
     def read_if_started(self) -> Run | None:
         """The run in this folder. If there is none, checks that one can be written safely."""
-        if self.config_file.exists():
-            return self.read()
-        require_writable(self.path, "--workdir")
         own = (self.checkpoints, self.metrics_file, self.roster_file, self.audit_file)
-        for name in (*(path.name for path in own), "eval.json", "detections.json"):
-            if (self.path / name).exists():
-                raise UserError(
-                    f"{self.path} holds {name} but no config.json. Pick another --workdir."
-                )
+        with storage_errors(self.path):
+            if self.config_file.exists():
+                return self.read()
+            if not in_bucket(self.path):
+                require_writable(Path(self.path), "--workdir")
+            for path in (*own, self.eval_file, self.path / DETECTIONS_FILE):
+                if path.exists():
+                    raise UserError(
+                        f"{self.path} holds {path.name} but no config.json. Pick another --workdir."
+                    )
         return None
 
+    def require_no_other(self, run: Run) -> None:
+        if (stored := self.read_if_started()) and (differences := stored.differences(run)):
+            is_longer = run.config.train.steps > stored.config.train.steps
+            raise UserError(
+                f"{self.path} holds a different run:\n  " + "\n  ".join(differences) + "\n"
+                "Pick another --workdir, or use the same settings to resume it."
+                + " To train a finished run for longer, add --extend."
+                * is_longer
+            )
+
+    def last_report(self) -> dict[str, Any]:
+        """Empty if there is none, or if it is damaged: that evaluation is then taken again."""
+        with storage_errors(self.path), suppress(FileNotFoundError, ValueError):
+            return json.loads(self.eval_file.read_bytes())
+        return {}
+
+    def require_room(self, size: int) -> None:
+        if not in_bucket(self.path):
+            total, _, free = shutil.disk_usage(self.path)
+            if total and free < size:  # some mounted drives report no sizes
+                raise UserError(
+                    f"The checkpoints need at least {size / 1e6:,.0f} MB, and {self.path} has "
+                    f"{free / 1e6:,.0f} MB free. Make room, or pick another --workdir."
+                )
+
     def write(self, run: Run) -> None:
-        if (stored_run := self.read_if_started()) and stored_run.differences(run):
-            raise UserError(f"Another run has just started in {self.path}. Pick another --workdir.")
-        versions = {name: metadata.version(name) for name in _LIBRARIES}
         config = run.config.to_dict()
         config["model"]["neck"]["module"] = None  # a user's code is never stored
         stored = {
             "format_version": FORMAT_VERSION,
             **vars(run),
             "config": config,
-            "versions": {"mrfpn_jax": mrfpn_jax.__version__, **versions},
+            "versions": _versions(),
         }
         write_json(self.config_file, stored)
+
+
+def require_known_format(version: int, where: os.PathLike[str]) -> None:
+    if version > FORMAT_VERSION:
+        raise UserError(f"{where} was written by a newer mrfpn_jax. Upgrade to open it.")
+
+
+def shared_facts(config: ConfigDict, splits: Mapping[str, Split]) -> dict[str, Any]:
+    """What all hosts of a job must have in common."""
+    facts = {key: value for key, value in flatten(config).items() if key not in _LOCAL_KEYS}
+    for use, split in splits.items():
+        facts[f"the {use} labels"] = split.fingerprint()[:16]
+        facts[f"the {use} image files"] = xxhash.xxh3_64_hexdigest(split.digests.tobytes())
+    return facts | _versions()
+
+
+def _versions() -> dict[str, str]:
+    libraries = {name: metadata.version(name) for name in _LIBRARIES}
+    return {"mrfpn_jax": mrfpn_jax.__version__, **libraries}
 
 
 def _config_from(values: dict[str, Any]) -> ConfigDict:

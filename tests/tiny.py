@@ -1,12 +1,12 @@
 """The smallest real detectors. As a script, it takes a few steps on all the devices there are."""
 
 import json
-import re
 
 import jax
 import numpy as np
 
 import mrfpn_jax
+from benchmarks.scaling import collectives
 from mrfpn_jax.config.derived import derive_schedule
 from mrfpn_jax.config.keys import fill_unset, override
 from mrfpn_jax.config.validation import validated
@@ -146,13 +146,7 @@ def float64_steps(count):
         state, metrics = step(state, devices.shard(batches[number]), seed, np.int32(number))
         assert metrics.applied
         losses.append(float(sum(metrics.losses.values())))
-    return losses, collectives(step)
-
-
-def collectives(compiled):
-    """The shapes and the kind of each."""
-    pattern = r"= (.*?) (all-\w+|all-to-all|collective-\w+|reduce-scatter)(?:-start)?\("
-    return re.findall(pattern, compiled.as_text())
+    return losses, collectives(step.as_text())
 
 
 if __name__ == "__main__":

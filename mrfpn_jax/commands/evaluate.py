@@ -6,8 +6,7 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -25,8 +24,14 @@ from mrfpn_jax.data.records import Split
 from mrfpn_jax.data.roster import Roster, read_rosters
 from mrfpn_jax.data.split_names import HOLDOUT
 from mrfpn_jax.errors import UserError
-from mrfpn_jax.runs import FREE_KEYS, Run, Workdir
+from mrfpn_jax.files import AnyPath, storage_errors, storage_path
+from mrfpn_jax.hosts.group import Hosts
+from mrfpn_jax.hosts.joining import joined
+from mrfpn_jax.runs import FREE_KEYS, Run, Workdir, shared_facts
 from mrfpn_jax.weights.names import weights_name
+
+if TYPE_CHECKING:
+    from mrfpn_jax.evaluation.evaluator import Evaluator
 
 
 def evaluate(
@@ -53,10 +58,45 @@ def evaluate(
                 f"{key} is fixed by the run, at {run.config[key]}. "
                 "eval can change data.*, eval.* and train.precision."
             )
-    if output and Path(output, workdir.config_file.name).exists():
+    folder = storage_path(output, "--output") if output else None
+    if folder and (folder / workdir.config_file.name).exists():
         raise UserError(
             f"{output} holds a run, whose results would be overwritten. Pick another --output."
         )
+    with joined(config.train.stall_seconds) as hosts:
+        with hosts.together():
+            split, seen = _audited_split(workdir, run, config, overrides)
+            # JAX and its libraries take seconds to import, so mistakes in the data come first.
+            from mrfpn_jax.profiling import trace_folder
+            from mrfpn_jax.training.checkpoints import read_chosen
+
+            evaluator, shapes = _evaluator(workdir, run, config, split, hosts)
+        if hosts.count > 1:
+            hosts.require_same(shared_facts(config, {"eval": split}))
+        weights = "ema" if config.train.ema_decay else "model"
+        with hosts.together(), storage_errors(workdir.path):
+            like = {weights: shapes}
+            saved = read_chosen(workdir.checkpoints, checkpoint, like) if hosts.is_lead else None
+        variables = hosts.copy_from_lead(saved.parts[weights] if saved else None, shapes)
+        traces = trace_folder(folder or workdir.path) if profile and hosts.is_lead else None
+        results, readable = evaluator.detect(variables, traces)
+
+        def score_and_write() -> dict[str, Any]:
+            assert saved
+            report = evaluator.score(results, readable, saved.step, weights, len(seen))
+            chosen = folder or _default_folder(workdir, run, config, split, saved.step)
+            with storage_errors(chosen):
+                evaluator.write(results, report, chosen)
+            say(f"Results are in {chosen}")
+            return report
+
+        return hosts.on_lead(score_and_write)
+
+
+def _audited_split(
+    workdir: Workdir, run: Run, config: ConfigDict, overrides: Mapping[str, Any]
+) -> tuple[Split, list[int]]:
+    """With the positions of the images that were trained on. Fits `eval.max_detections` to it."""
     trained, evaluated = read_rosters(workdir.roster_file)
     split = for_classes(_load_split(config, run, overrides, evaluated), run.classes, run.class_ids)
     if "eval.max_detections" in {*run.derived} - {*overrides} or not config.eval.max_detections:
@@ -64,31 +104,26 @@ def evaluate(
         config.eval.max_detections = max(run.config.eval.max_detections, needed)
     seen = trained.found_in(split)
     tell(_findings(split, seen, len(run.classes), config.eval.max_detections))
+    return split, seen
 
-    # JAX and its libraries take seconds to import, so mistakes in the data are answered first.
+
+def _evaluator(
+    workdir: Workdir, run: Run, config: ConfigDict, split: Split, hosts: Hosts
+) -> tuple["Evaluator", Any]:
+    """With the shapes of its variables."""
     from mrfpn_jax.commands.neck_probe import probe_neck
     from mrfpn_jax.devices import Devices
     from mrfpn_jax.evaluation.evaluator import Evaluator
     from mrfpn_jax.models.build import build_detector
     from mrfpn_jax.models.variables import variable_shapes
-    from mrfpn_jax.training.checkpoints import find_checkpoint, restore
 
-    saved = find_checkpoint(workdir.checkpoints, checkpoint)
-    step, weights = int(saved.name), "ema" if config.train.ema_decay else "model"
     devices = Devices(config.train.precision)
     say(f"Devices: {devices}")
     if changes := run.neck_differences(probe_neck(config)):
         raise UserError(f"{workdir.path} was trained with another neck:\n  {changes[0]}")
     detector = build_detector(config, devices.dtype)
-    variables = restore(saved, weights, variable_shapes(detector))
-    profiles = Path(output, workdir.profiles.name) if output else workdir.profiles
-    evaluator = Evaluator(detector, len(run.classes), split, config, devices)
-    results, readable = evaluator.detect(variables, profiles if profile else None)
-    report = evaluator.score(results, readable, step, weights, len(seen))
-    folder = Path(output) if output else _default_folder(workdir, run, config, split, step)
-    evaluator.write(results, report, folder)
-    say(f"Results are in {folder}")
-    return report
+    evaluator = Evaluator(detector, len(run.classes), split, config, devices, hosts)
+    return evaluator, variable_shapes(detector)
 
 
 def _findings(split: Split, seen: list[int], class_count: int, cap: int) -> list[Finding]:
@@ -129,7 +164,7 @@ def _load_split(
 
 def _default_folder(
     workdir: Workdir, run: Run, config: ConfigDict, split: Split, step: int
-) -> Path:
+) -> AnyPath:
     """The workdir for the run's own final evaluation, and a folder of its own for any other."""
 
     def identity(config: ConfigDict, labels: str) -> str:

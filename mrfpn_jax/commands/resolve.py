@@ -2,7 +2,6 @@
 
 import copy
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 from ml_collections import ConfigDict
@@ -80,7 +79,9 @@ def partition_findings(splits: Partition, config: ConfigDict) -> list[Finding]:
     ]
 
 
-def resolve_run(config: ConfigDict, data: RunData, workdir: Workdir, stored: Run | None) -> Run:
+def resolve_run(
+    config: ConfigDict, data: RunData, workdir: Workdir, stored: Run | None, extend: bool = False
+) -> Run:
     """The run that `config` asks for. Refuses if `workdir` holds another."""
     # These import JAX.
     from mrfpn_jax.commands.neck_probe import probe_neck
@@ -91,8 +92,8 @@ def resolve_run(config: ConfigDict, data: RunData, workdir: Workdir, stored: Run
     for key in ("data.source", "data.images"):
         if names := absolute_names(config[key]):
             assign(config, key, names[0] if len(names) == 1 else names)
-    if config.data.tfds_dir and "://" not in config.data.tfds_dir:
-        config.data.tfds_dir = str(Path(config.data.tfds_dir).expanduser().resolve())
+    if config.data.tfds_dir:
+        config.data.tfds_dir = str(tfds.data_folder(config.data.tfds_dir))
     config.model.pretrained = weights_name(config.model)
 
     most_objects = train.objects.most_in_an_image()
@@ -113,7 +114,9 @@ def resolve_run(config: ConfigDict, data: RunData, workdir: Workdir, stored: Run
             )
 
     derive_length(config, len(train))
-    if stored and stored.config.train.steps == config.train.steps:
+    if extend:
+        config.train.extended_from = _earlier_ends(config.train.steps, workdir, stored)
+    if stored and (extend or stored.config.train.steps == config.train.steps):
         # A run keeps its derived values, even if a later release would derive others.
         fill_unset(
             config, {key: stored.config[key] for key in stored.derived if key not in FREE_KEYS}
@@ -131,9 +134,22 @@ def resolve_run(config: ConfigDict, data: RunData, workdir: Workdir, stored: Run
 
     class_ids = tuple(train.class_ids or ())
     run = Run(config, unset, train.classes, class_ids, data.fingerprints, probe_neck(config))
-    if stored and (differences := stored.differences(run)):
-        raise UserError(
-            f"{workdir.path} holds a different run:\n  " + "\n  ".join(differences) + "\n"
-            "Pick another --workdir, or use the same settings to resume it."
-        )
+    workdir.require_no_other(run)
     return run
+
+
+def _earlier_ends(steps: int, workdir: Workdir, stored: Run | None) -> tuple[int, ...]:
+    """The `train.extended_from` of the stored run, once it is extended to `steps`."""
+    if not stored:
+        raise UserError(f"{workdir.path} holds no run to extend. Check --workdir.")
+    *earlier, end = stored.ends()
+    if earlier and steps == end:  # the same command again
+        return tuple(earlier)
+    if steps <= end:
+        raise UserError(
+            f"The run has {end:,} steps, and this command asks for {steps:,}. To extend it, give "
+            "its new whole length in --config.train.steps or --config.train.epochs."
+        )
+    if workdir.last_report().get("step") != end:
+        raise UserError(f"Finish the run's {end:,} steps first: mrfpn --workdir={workdir.path}")
+    return stored.ends()

@@ -118,6 +118,7 @@ def efficientdet(size: int) -> ConfigDict:
             "remat": False,
             "epochs": FieldReference(100.0),
             "steps": placeholder(int),
+            "extended_from": placeholder(tuple),
             "optimizer": "sgd",
             "learning_rate": placeholder(float),
             "sgd_rate_at_16": 0.02,
@@ -131,7 +132,10 @@ def efficientdet(size: int) -> ConfigDict:
             "precision": "auto",
             "log_every": 20,
             "checkpoint_every": placeholder(int),
+            "checkpoint_seconds": 300,
             "keep_checkpoints": 3,
+            "devices": placeholder(int),
+            "stall_seconds": 900,
         },
         "eval": {
             "every": placeholder(int),

@@ -14,6 +14,8 @@ from mrfpn_jax.config.parts import CENTRED_HEADS, finest_level
 
 SHORT_RUN_STEPS = 10_000
 COCO_DETECTIONS = 100
+# EfficientDet's own batch, at a rate of 0.16. No higher rate is known to be stable.
+_LARGEST_SCALED_BATCH = 128
 # What a model that is only built, and not trained, takes for the values that a run derives.
 LONG_RUN_MODEL = {
     "model.bn_momentum": 0.99,
@@ -33,8 +35,9 @@ def derive_schedule(config: ConfigDict, images: int) -> None:
     steps, epoch = config.train.steps, images / batch
     jitter = min(_ramp(steps / epoch, 25, 100), _ramp(steps, 2_000, 20_000))
     scale_range = (round(0.8 - 0.7 * jitter, 3), round(1.3 + 0.7 * jitter, 3))
-    sgd_rate = config.train.sgd_rate_at_16 * batch / 16
-    adamw_rate = _adamw_rate_at_8(config) * math.sqrt(batch / 8)
+    scaled_batch = min(batch, _LARGEST_SCALED_BATCH)
+    sgd_rate = config.train.sgd_rate_at_16 * scaled_batch / 16
+    adamw_rate = _adamw_rate_at_8(config) * math.sqrt(scaled_batch / 8)
     is_one_x = config.train.schedule == "steps"
     warmup = 1000 if is_one_x else max(round(epoch), 500)
     if config.model.freeze_bn:  # the full rate then diverges after a warm-up that is cut short

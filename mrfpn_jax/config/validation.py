@@ -73,7 +73,13 @@ _RULES: tuple[tuple[str, Callable[[Any], bool], str], ...] = (
         "model.head.anchor_octaves train.batch_size train.epochs train.steps train.learning_rate "
         "train.log_every train.checkpoint_every train.keep_checkpoints eval.batch_size "
         "eval.max_detections train.accumulate train.sgd_rate_at_16 eval.proposals "
-        "model.head.train_proposals",
+        "model.head.train_proposals train.checkpoint_seconds train.devices",
+    ),
+    ("from 10 to 86400", lambda value: 10 <= value <= 86_400, "train.stall_seconds"),
+    (
+        "rising steps, as --extend sets them",
+        lambda value: all(map(_count, value)) and list(value) == sorted(set(value)),
+        "train.extended_from",
     ),
     ("4 or more", lambda value: value >= 4, "model.head.rpn_samples model.head.roi_samples"),
     ("from 2 to 5", lambda value: 2 <= value <= 5, "model.neck.level"),

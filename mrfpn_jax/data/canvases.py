@@ -50,3 +50,9 @@ def for_training(pictures: np.ndarray, image_size: ImageSize, batch_size: int) -
             break
         del choices[counts.argmin()]
     return choices
+
+
+def shapes_in_use(pictures: np.ndarray, image_size: ImageSize) -> list[tuple[int, int]]:
+    """The canvases that pictures of these upright sizes [N, 2] are evaluated on."""
+    choices = canvases(image_size)
+    return [choices[n].shape for n in np.unique(choose(pictures, choices))]

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import grain
 import numpy as np
@@ -27,6 +27,7 @@ from mrfpn_jax.data.reduced import ReducedPhotos
 from mrfpn_jax.data.unreadable import UnreadableImages
 from mrfpn_jax.structures import Batch
 
+T = TypeVar("T")
 _BATCHES_AHEAD = 2
 
 
@@ -133,6 +134,18 @@ def evaluation_examples(
         return (*_blank(canvas.shape), position)
 
     return grain.MapDataset.source(places).map(example)
+
+
+def own_share(
+    examples: grain.MapDataset[T], batch_size: int, rows: list[int]
+) -> grain.MapDataset[T]:
+    """Those `rows` of every batch. The others are never loaded."""
+
+    def example(place: int) -> Any:
+        batch, row = divmod(place, len(rows))
+        return examples[batch * batch_size + rows[row]]
+
+    return grain.MapDataset.range(len(examples) // batch_size * len(rows)).map(example)
 
 
 @contextmanager

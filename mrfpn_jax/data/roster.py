@@ -3,7 +3,6 @@
 import json
 from dataclasses import replace
 from itertools import pairwise
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ import xxhash
 from mrfpn_jax.data.class_names import class_key
 from mrfpn_jax.data.records import ImageId, Split
 from mrfpn_jax.errors import UserError
-from mrfpn_jax.files import write_json
+from mrfpn_jax.files import AnyPath, write_json
 
 _NO_OBJECTS = ""
 
@@ -90,12 +89,12 @@ def _label_digests(split: Split) -> list[str]:
     ]
 
 
-def write_rosters(file: Path, train: Split, evaluation: Split) -> None:
+def write_rosters(file: AnyPath, train: Split, evaluation: Split) -> None:
     splits = {"train": train, "eval": evaluation}
     write_json(file, {use: Roster.of(s)._asdict() for use, s in splits.items()}, indent=None)
 
 
-def read_rosters(file: Path) -> tuple[Roster, Roster]:
+def read_rosters(file: AnyPath) -> tuple[Roster, Roster]:
     """Those of the training and the evaluation split."""
     try:
         stored: Any = json.loads(file.read_bytes())

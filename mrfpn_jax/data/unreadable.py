@@ -21,7 +21,7 @@ class UnreadableImages:
         with self._lock:
             if position not in self.positions:
                 self.positions.add(position)
-                say(printable(f"Skipping {self._split.files[position]}: {cause}"))
+                say(printable(f"Skipping {self._split.files[position]}: {cause}"), on_any_host=True)
             if len(self.positions) > self._quota:
                 files = (printable(self._split.files[n]) for n in sorted(self.positions))
                 raise UserError(

@@ -1,6 +1,7 @@
 """One evaluator for every detector: detect, score, write."""
 
 from dataclasses import replace
+from functools import partial
 from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
@@ -12,21 +13,25 @@ from ml_collections import ConfigDict
 
 from mrfpn_jax.console import progress
 from mrfpn_jax.data.audit.outlines import check_masks
+from mrfpn_jax.data.canvases import shapes_in_use
 from mrfpn_jax.data.findings import tell
-from mrfpn_jax.data.loader import batches, evaluation_examples
+from mrfpn_jax.data.loader import batches, evaluation_examples, own_share
 from mrfpn_jax.data.orientation import INVERSE, turn_boxes, turn_pixels, turn_sizes
 from mrfpn_jax.data.records import Split
 from mrfpn_jax.devices import BATCH_AXIS, Devices
 from mrfpn_jax.evaluation.coco import METRICS
 from mrfpn_jax.evaluation.pasting import pasted
-from mrfpn_jax.evaluation.results import Results, coco_results, write_voc_submission
+from mrfpn_jax.evaluation.results import Results, coco_results, joined, write_voc_submission
 from mrfpn_jax.evaluation.scores import scores
-from mrfpn_jax.files import write_atomically, write_json
+from mrfpn_jax.files import AnyPath, write_atomically, write_json
+from mrfpn_jax.hardware import explaining_lack_of_memory
+from mrfpn_jax.hosts.group import Hosts
 from mrfpn_jax.models.detectors.base import Detector
 from mrfpn_jax.profiling import profiled
+from mrfpn_jax.runs import DETECTIONS_FILE, EVAL_FILE
 from mrfpn_jax.structures import Detections, Tensor, Tree
 
-EVAL_FILE, DETECTIONS_FILE, SUBMISSION_FILE = "eval.json", "detections.json", "voc_results.tar.gz"
+SUBMISSION_FILE = "voc_results.tar.gz"
 # Boxes are rounded to this many steps a pixel, which JSON holds exactly: what we score is
 # what we write.
 _PIXEL_STEPS = 128
@@ -60,9 +65,10 @@ class Evaluator:
         split: Split,
         config: ConfigDict,
         devices: Devices,
+        hosts: Hosts,
     ) -> None:
-        self.split, self._config, self._devices = split, config, devices
-        self._detect = jit_detect(detector, devices)
+        self.split, self._config, self._devices, self._hosts = split, config, devices, hosts
+        self._detect, self._programs = jit_detect(detector, devices), dict[tuple[int, ...], Any]()
         wanted = min(config.eval.batch_size or config.train.batch_size, len(split))
         self._batch_size = -(-wanted // devices.count) * devices.count
         # A class that the split has no id for can be neither scored nor written.
@@ -83,25 +89,51 @@ class Evaluator:
 
     def detect(self, variables: Tree, profiles: Path | None = None) -> tuple[Results, np.ndarray]:
         """The detections, and which images could be read. The others are not scored."""
-        data, count = self._config.data, len(self.split)
+        advice = f"Set --config.eval.batch_size below {self._batch_size}: the run still resumes."
+        with explaining_lack_of_memory("Evaluation", advice):
+            variables = self._devices.replicate(variables)
+            with self._hosts.together():
+                self._compile(variables)
+            shares = self._hosts.gather(self._detect_own_share(variables, profiles))
+        results = joined([Results(*found) for found, _ in shares])
+        readable = np.any([readable for _, readable in shares], 0)
+        return results.where(np.argsort(results.image, kind="stable")), readable
+
+    def _compile(self, variables: Tree) -> None:
+        """Ahead, so that a long compile is not taken for a stall."""
+        like = partial(jax.ShapeDtypeStruct, sharding=self._devices.sharded)
+        for shape in shapes_in_use(self.split.upright_sizes, self._config.data.image_size):
+            if shape not in self._programs:
+                images = like((self._batch_size, *shape, 3), np.uint8)
+                sizes = like((self._batch_size, 2), np.int32)
+                self._programs[shape] = self._detect.lower(variables, images, sizes).compile()
+
+    def _detect_own_share(
+        self, variables: Tree, profiles: Path | None
+    ) -> tuple[Results, np.ndarray]:
+        data, devices, hosts = self._config.data, self._devices, self._hosts
+        rows = devices.own_rows(self._batch_size)
         examples = evaluation_examples(self.split, data.image_size, self._batch_size)
-        parts, readable = [], np.zeros(count, bool)
-        variables = self._devices.replicate(variables)
+        examples = own_share(examples, self._batch_size, rows)
+        parts, readable, count = [], np.zeros(len(self.split), bool), len(examples) // len(rows)
         with (
-            self._devices.reusing_memory(),
-            batches(examples, self._batch_size, self._devices.shard, data.threads) as loaded,
-            profiled(loaded, len(examples) // self._batch_size, profiles) as stream,
-            progress(desc="Evaluating", total=count, unit="image", leave=False) as bar,
+            devices.reusing_memory(),
+            hosts.watching("batch of the evaluation"),
+            batches(examples, len(rows), devices.shard, data.threads) as loaded,
+            profiled(loaded, count, profiles) as stream,
+            progress(desc="Evaluating", total=count, unit="batch", leave=False) as bar,
         ):
-            started = ((self._detect(variables, *batch[:2]), *batch[1:]) for batch in stream)
+            started = (
+                (self._programs[images.shape[1:3]](variables, images, sizes), sizes, positions)
+                for images, sizes, positions in hosts.polled(stream, count)
+            )
             # A batch is fetched while the device works on the next.
             for outputs, _ in pairwise(chain(started, [None])):
-                found, sizes, positions = jax.device_get(outputs)
+                found, sizes, positions = devices.fetch_own_rows(outputs)
                 readable[positions[sizes.all(1)]] = True
                 parts.append(self._in_labelled_frames(found, sizes, positions))
-                bar.update(int((positions >= 0).sum()))
-        results = jax.tree.map(lambda *columns: np.concatenate(columns), *parts)
-        return results.where(np.argsort(results.image, kind="stable")), readable
+                bar.update()
+        return joined(parts), readable
 
     def _in_labelled_frames(self, found: Detections, sizes: Tensor, positions: Tensor) -> Results:
         kept = found.valid & np.isin(found.labels, self._reported) & sizes.all(1, keepdims=True)
@@ -139,7 +171,7 @@ class Evaluator:
             return {**report, **dict.fromkeys(METRICS), "per_class": {}, **submission}
         return report | scores(results, split, self._config.eval, self._as_proposals)
 
-    def write(self, results: Results, report: dict[str, Any], folder: Path) -> None:
+    def write(self, results: Results, report: dict[str, Any], folder: AnyPath) -> None:
         split = replace(self.split, class_ids=(1,)) if self._as_proposals else self.split
         write_atomically(folder / DETECTIONS_FILE, *coco_results(results, split))
         if "submission" in report:

@@ -4,14 +4,13 @@ import io
 import json
 import tarfile
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
 import numpy as np
 
 from mrfpn_jax.data.records import Split
-from mrfpn_jax.files import write_atomically
+from mrfpn_jax.files import AnyPath, write_atomically
 
 _RESULTS_AT_A_TIME = 50_000
 
@@ -27,6 +26,11 @@ class Results(NamedTuple):
 
     def where(self, index: np.ndarray | slice) -> "Results":
         return Results(*(column[index] for column in self if column is not None))
+
+
+def joined(parts: list[Results]) -> Results:
+    columns = (column for column in zip(*parts, strict=True) if column[0] is not None)
+    return Results(*map(np.concatenate, columns))
 
 
 def to_xywh(boxes: np.ndarray) -> np.ndarray:
@@ -55,7 +59,7 @@ def coco_results(results: Results, split: Split) -> Iterator[bytes]:
     yield b"]\n"
 
 
-def write_voc_submission(results: Results, split: Split, path: Path) -> None:
+def write_voc_submission(results: Results, split: Split, path: AnyPath) -> None:
     """The archive that the VOC server takes. comp4 is its track for ImageNet-trained models."""
     contents = io.BytesIO()
     with tarfile.open(fileobj=contents, mode="w:gz") as archive:

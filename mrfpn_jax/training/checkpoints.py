@@ -1,93 +1,148 @@
-"""Orbax checkpoints: the newest few in `checkpoints/STEP`, the best in `checkpoints/best/STEP`."""
+"""Checkpoints: the newest few in `checkpoints/STEP`, the best in `checkpoints/best/STEP`.
 
-from pathlib import Path
+Orbax writes the arrays. A manifest with their digests is written last and removed first, so a
+folder counts only while it is whole, on storage of any kind. Every host holds the whole state,
+so one host reads and writes it alone.
+"""
+
+import json
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+import xxhash
+from etils import epath
 
+from mrfpn_jax.console import say
 from mrfpn_jax.errors import UserError
+from mrfpn_jax.files import children, write_atomically, write_json
+from mrfpn_jax.runs import FORMAT_VERSION, require_known_format
 from mrfpn_jax.structures import Tree
-from mrfpn_jax.training.packing import Packing
-from mrfpn_jax.training.state import State, named
 
-_BEST = "best"
-
-
-class Checkpoints:
-    """Saves in the background, and atomically. `close` waits for the saves."""
-
-    def __init__(self, folder: Path, packing: Packing, keep: int) -> None:
-        self._packing = packing
-        self._newest = ocp.CheckpointManager(
-            folder, options=ocp.CheckpointManagerOptions(max_to_keep=keep)
-        )
-        self._best = ocp.CheckpointManager(
-            folder / _BEST,
-            options=ocp.CheckpointManagerOptions(
-                max_to_keep=1, best_fn=lambda metrics: metrics["score"]
-            ),
-        )
-
-    def save(self, step: int, state: State) -> None:
-        if step != self._newest.latest_step():
-            self._newest.save(step, args=self._save_args(state))
-
-    def save_if_best(self, step: int, state: State, score: float) -> None:
-        """The best is for use and not for resuming, so it leaves out the optimizer."""
-        best = self._best.best_step()
-        if best is None or (step > best and score > self._best.metrics(best)["score"]):
-            weights = self._save_args(state._replace(optimizer=None))
-            self._best.save(step, args=weights, metrics={"score": score})
-
-    def wait(self) -> None:
-        self._newest.wait_until_finished()
-        self._best.wait_until_finished()
-
-    def close(self) -> None:
-        self._newest.close()
-        self._best.close()
-
-    def _save_args(self, state: State) -> ocp.args.Composite:
-        # A copy, since the next step overwrites the state while the save goes on.
-        parts = named(jax.tree.map(np.array, state), self._packing)._asdict()
-        return ocp.args.Composite(
-            **{
-                name: ocp.args.StandardSave(tree)
-                for name, tree in parts.items()
-                if tree is not None
-            }
-        )
+BEST = "best"
+_MANIFEST, _RETIRED_MANIFEST, _LOG = "checkpoint.json", "damaged.json", "metrics.jsonl"
+_LEAD_ALONE = ocp.options.MultiprocessingOptions(primary_host=0, active_processes={0})
 
 
-def saved_steps(folder: Path) -> list[int]:
-    # Orbax gives a folder the step's bare number only once it is complete.
-    return sorted(int(path.name) for path in folder.glob("*") if path.name.isdecimal())
+class Checkpoint(NamedTuple):
+    step: int
+    parts: dict[str, Tree]  # of a named `State`, on the host
+    log: bytes = b""  # metrics.jsonl as it stood, since that file may lag behind or run ahead
+    score: float | None = None
 
 
-def find_checkpoint(folder: Path, which: str) -> Path:
-    """The folder of the "last" or "best" checkpoint, or of a step."""
-    newest = {step: folder / str(step) for step in saved_steps(folder)}
-    best = {step: folder / _BEST / str(step) for step in saved_steps(folder / _BEST)}
+class DamagedError(UserError):
+    """A checkpoint is not as it was written."""
+
+
+def _checkpointer() -> ocp.Checkpointer:
+    handler = ocp.StandardCheckpointHandler(multiprocessing_options=_LEAD_ALONE)
+    return ocp.Checkpointer(handler, multiprocessing_options=_LEAD_ALONE)
+
+
+def _digests(checkpoint: Checkpoint) -> dict[str, str]:
+    digests = {_LOG: xxhash.xxh3_64_hexdigest(checkpoint.log)}
+    for part, tree in checkpoint.parts.items():
+        digest = xxhash.xxh3_64()
+        for leaf in jax.tree.leaves(tree):
+            digest.update(np.ascontiguousarray(leaf).data)
+        digests[part] = digest.hexdigest()
+    return digests
+
+
+def write(folder: epath.Path, checkpoint: Checkpoint) -> None:
+    path = folder / str(checkpoint.step)
+    manifest = {"step": checkpoint.step, "score": checkpoint.score, "digests": _digests(checkpoint)}
+    _remove(path)
+    try:
+        with _checkpointer() as checkpointer:
+            for part, tree in checkpoint.parts.items():
+                checkpointer.save(path / part, tree)
+        write_atomically(path / _LOG, checkpoint.log)
+        write_json(path / _MANIFEST, {"format_version": FORMAT_VERSION, **manifest})
+    except Exception:
+        with suppress(Exception):  # it may be what fills the disk
+            _remove(path)
+        raise
+
+
+def read(folder: epath.Path, step: int, like: Mapping[str, Tree]) -> Checkpoint:
+    """The parts that `like` gives the shapes of."""
+    path = folder / str(step)
+    empty = jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), dict(like))
+    try:
+        manifest: dict[str, Any] = json.loads((path / _MANIFEST).read_bytes())
+        require_known_format(manifest["format_version"], path)
+        with _checkpointer() as checkpointer:
+            parts = {part: checkpointer.restore(path / part, tree) for part, tree in empty.items()}
+        checkpoint = Checkpoint(step, parts, (path / _LOG).read_bytes(), manifest["score"])
+        if _digests(checkpoint).items() - manifest["digests"].items():
+            raise ValueError("its contents are not those that were saved")
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:  # Orbax raises a bare Exception for some damage
+        cause = " ".join(str(error).split())[:200]
+        raise DamagedError(f"{path} is damaged: {cause}") from error
+    return checkpoint
+
+
+def read_newest(folder: epath.Path, like: Mapping[str, Tree]) -> Checkpoint | None:
+    """The newest that is whole, with a notice for each that is not. None if none was finished."""
+    saved = saved_steps(folder)
+    for step in reversed(_begun_steps(folder)):
+        if step not in saved:
+            say(f"Note: checkpoint {step} is not whole, and is passed over.")
+            continue
+        try:
+            return read(folder, step, like)
+        except DamagedError as error:
+            if step == saved[0]:
+                raise DamagedError(
+                    f"{error}\nThere is no whole checkpoint before it. If the files are still "
+                    "being copied, wait. To start again, pick another --workdir."
+                ) from error
+            say(f"Note: {error}\nThe checkpoint before it takes over.")
+    return None
+
+
+def read_chosen(folder: epath.Path, which: str, like: Mapping[str, Tree]) -> Checkpoint:
+    """The "last" or "best" checkpoint, or that of a step."""
+    newest, best = saved_steps(folder), saved_steps(folder / BEST)
     if not newest:
         raise UserError(f"{folder} holds no checkpoint yet. Train first.")
-    choices = {str(step): path for step, path in sorted((best | newest).items())}
-    choices["last"] = newest[max(newest)]
+    if which == "last" and (checkpoint := read_newest(folder, like)):
+        return checkpoint
+    choices = {str(n): (folder if n in newest else folder / BEST, n) for n in sorted(newest + best)}
+    choices["last"] = folder, newest[-1]
     if best:
-        choices[_BEST] = best[max(best)]
+        choices[BEST] = folder / BEST, best[-1]
     if which not in choices:
         raise UserError(f"There is no checkpoint {which}. Choose from: {', '.join(choices)}.")
-    return choices[which]
+    return read(*choices[which], like)
 
 
-def restore(checkpoint: Path, part: str, like: Tree) -> Tree:
-    """One part of a named `State`, on the host."""
-    wanted = jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), like)
-    with ocp.StandardCheckpointer() as checkpointer:
-        try:
-            return checkpointer.restore(checkpoint / part, wanted)
-        except Exception as error:  # Orbax raises a bare Exception for some damage
-            raise UserError(
-                f"Could not read {checkpoint}: {str(error)[:200]}\n"
-                "If it is damaged, move that folder away: the checkpoint before it takes over."
-            ) from error
+def saved_steps(folder: epath.Path) -> list[int]:
+    return [step for step in _begun_steps(folder) if (folder / str(step) / _MANIFEST).exists()]
+
+
+def retire(folder: epath.Path, step: int) -> None:
+    """It no longer counts, but stays until the run has passed it."""
+    (folder / str(step) / _MANIFEST).replace(folder / str(step) / _RETIRED_MANIFEST)
+
+
+def prune(folder: epath.Path, newest: int, kept: Collection[int]) -> None:
+    for step in _begun_steps(folder):
+        if step < newest and step not in kept:
+            _remove(folder / str(step))
+
+
+def _begun_steps(folder: epath.Path) -> list[int]:
+    return sorted(int(path.name) for path in children(folder) if path.name.isdecimal())
+
+
+def _remove(path: epath.Path) -> None:
+    (path / _MANIFEST).unlink(missing_ok=True)
+    path.rmtree(missing_ok=True)

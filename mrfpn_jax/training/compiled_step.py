@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 from mrfpn_jax.console import say
 from mrfpn_jax.devices import Devices, release_memory
 from mrfpn_jax.garbage import without_collection
+from mrfpn_jax.hardware import host_memory
 from mrfpn_jax.models.detectors.base import Detector
 from mrfpn_jax.structures import Batch
 from mrfpn_jax.training.packing import Packing
@@ -49,9 +50,17 @@ class CompiledStep:
 
     def wait(self) -> None:
         for program in self._programs.values():
-            program.result()
+            self._require_memory(program.result())
         if self._programs:
             say(f"Compiled in {time.perf_counter() - self._started:.1f} s")
+
+    def _require_memory(self, program: Any) -> None:
+        """An accelerator refuses what it cannot hold. A host would kill the run without a word."""
+        if self._devices.is_cpu:
+            sizes = program.memory_analysis()
+            each = sizes.temp_size_in_bytes + sizes.argument_size_in_bytes
+            if (needed := each * jax.local_device_count()) > (memory := host_memory()):
+                raise MemoryError(f"a step needs {needed / 1e9:.1f} GB of {memory / 1e9:.1f}")
 
     def __call__(self, state: State, batch: Batch, *rest: Any) -> tuple[State, Metrics]:
         return self._programs[batch.images.shape[1:3]].result()(state, batch, *rest)

@@ -3,7 +3,6 @@
 import json
 import math
 import time
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,7 +10,7 @@ import numpy as np
 
 from mrfpn_jax.console import say
 from mrfpn_jax.errors import DivergedError
-from mrfpn_jax.files import write_atomically
+from mrfpn_jax.files import AnyPath, in_bucket, write_atomically
 from mrfpn_jax.training.step import Metrics
 
 _SKIPS_BEFORE_STOPPING = 10
@@ -20,14 +19,25 @@ _SKIPS_BEFORE_STOPPING = 10
 class MetricsLog:
     """Leaves each step's metrics on the device until `write` fetches them all."""
 
-    def __init__(self, path: Path, start: int, steps: int, batch_size: int) -> None:
+    def __init__(self, path: AnyPath, logged: bytes, steps: int, batch_size: int) -> None:
+        """`logged` holds the lines up to the step that the run starts from."""
         self._path, self._batch_size = path, batch_size
         self._skip_limit, self._skipped_in_a_row = min(_SKIPS_BEFORE_STOPPING, steps), 0
         self._pending: list[Metrics] = []
-        # Steps after the checkpoint will run again. A kill may also have cut the last line.
-        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-        write_atomically(path, b"".join(x + b"\n" for x in lines if json.loads(x)["step"] <= start))
+        self._text = bytearray(logged)
         self.restart_clock()
+
+    @property
+    def text(self) -> bytes:
+        return bytes(self._text)
+
+    def rewrite(self) -> None:
+        write_atomically(self._path, self.text)
+
+    def publish(self) -> None:
+        """A bucket has no append, so there the file changes only now."""
+        if in_bucket(self._path):
+            self.rewrite()
 
     def restart_clock(self) -> None:
         self._since, self._waited = time.perf_counter(), 0.0
@@ -40,8 +50,10 @@ class MetricsLog:
     def add(self, metrics: Metrics) -> None:
         self._pending.append(metrics)
 
-    def write(self, step: int) -> dict[str, Any]:
+    def write(self, step: int) -> dict[str, Any] | None:
         """Logs the means since the last line. Raises if the run has stopped being finite."""
+        if not self._pending:
+            return None
         steps, self._pending = jax.device_get(self._pending), []
         seconds = time.perf_counter() - self._since
         applied = [metrics for metrics in steps if metrics.applied]
@@ -60,8 +72,10 @@ class MetricsLog:
             "skipped_steps": len(steps) - len(applied),
             "masked_images": int(sum(metrics.masked for metrics in steps)),
         }
-        with self._path.open("a") as file:
-            file.write(json.dumps(line) + "\n")
+        self._text += (encoded := json.dumps(line).encode() + b"\n")
+        if not in_bucket(self._path):
+            with open(self._path, "ab") as file:
+                file.write(encoded)
         self._watch_skips(steps, step)
         self.restart_clock()
         return line

@@ -1,5 +1,9 @@
 """The update rule and its learning-rate schedule."""
 
+from itertools import pairwise
+from typing import Any
+
+import jax.numpy as jnp
 import optax
 from ml_collections import ConfigDict
 
@@ -9,13 +13,28 @@ _DROPS = (60 / 90, 80 / 90)
 
 
 def learning_rate_schedule(train: ConfigDict) -> optax.Schedule:
+    """An extended run warms up again, to the rate of a run that was so long from the start."""
+    ends = (*(train.extended_from or ()), train.steps)
+
+    def rate(step: Any) -> Any:
+        current = _whole_run(train, ends[0])(step)
+        for start, end in pairwise(ends):
+            warmup = max(min(train.warmup_steps, (end - start) // 10), 1)
+            share = jnp.minimum((step - start + 1) / warmup, 1)
+            current = jnp.where(step < start, current, share * _whole_run(train, end)(step))
+        return current
+
+    return rate
+
+
+def _whole_run(train: ConfigDict, steps: int) -> optax.Schedule:
     """A linear warm-up to the peak, then a cosine to zero or two steps down."""
-    peak, warmup = train.learning_rate, min(train.warmup_steps, train.steps - 1)
+    peak, warmup = train.learning_rate, min(train.warmup_steps, steps - 1)
     first = peak * train.warmup_from
     if train.schedule == "cosine":
-        return optax.warmup_cosine_decay_schedule(first, peak, warmup, train.steps)
+        return optax.warmup_cosine_decay_schedule(first, peak, warmup, steps)
     rise = optax.linear_schedule(first, peak, warmup) if warmup else lambda _: peak
-    drops = [round(share * train.steps) for share in _DROPS]
+    drops = [round(share * steps) for share in _DROPS]
     return lambda step: rise(step) * 0.1 ** sum(1.0 * (step >= drop) for drop in drops)
 
 

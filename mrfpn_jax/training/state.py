@@ -32,14 +32,15 @@ def state_shapes(packing: Packing, train: ConfigDict) -> State:
     return jax.eval_shape(lambda model: initial_state(packing.pack(model), train), packing.shapes)
 
 
-def named(state: State, packing: Packing) -> State:
-    """Each set of vectors as a tree of "params" and "batch_stats"."""
-    return _convert(state, packing.unpack, marker=DECAYED)
+def named_parts(state: State, packing: Packing) -> dict[str, Tree]:
+    """The parts that it has, with each set of vectors as a tree of "params" and "batch_stats"."""
+    parts = _convert(state, packing.unpack, marker=DECAYED)._asdict()
+    return {part: tree for part, tree in parts.items() if tree is not None}
 
 
-def packed(state: State, packing: Packing) -> State:
-    """The inverse of `named`."""
-    return _convert(state, packing.pack, marker="params")
+def packed(parts: dict[str, Tree], packing: Packing) -> State:
+    """The inverse of `named_parts`."""
+    return _convert(State(*map(parts.get, State._fields)), packing.pack, marker="params")
 
 
 def _convert(state: State, convert: Callable[[Any], Any], marker: str) -> State:

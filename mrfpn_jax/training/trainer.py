@@ -1,35 +1,50 @@
 """A whole run: start or resume, then train and evaluate in turns."""
 
-import json
-from contextlib import closing
+from collections.abc import Callable
+from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
+import grain
 import jax
 
 from mrfpn_jax.config.derived import short_run_advice
 from mrfpn_jax.console import say
 from mrfpn_jax.data.augment import Augmentation
 from mrfpn_jax.data.findings import Finding, grouped
-from mrfpn_jax.data.loader import TrainingImages, batches
+from mrfpn_jax.data.loader import TrainingImages, batches, own_share
 from mrfpn_jax.data.plan import Plan
 from mrfpn_jax.data.records import Split
 from mrfpn_jax.data.roster import write_rosters
 from mrfpn_jax.devices import Devices
-from mrfpn_jax.evaluation.evaluator import EVAL_FILE, Evaluator
-from mrfpn_jax.files import write_json
+from mrfpn_jax.errors import Interrupted
+from mrfpn_jax.evaluation.evaluator import Evaluator
+from mrfpn_jax.files import storage_errors, write_json
+from mrfpn_jax.hardware import explaining_lack_of_memory
+from mrfpn_jax.hosts.group import Hosts
+from mrfpn_jax.lease import Lease, leased
 from mrfpn_jax.models.build import build_detector
 from mrfpn_jax.models.variables import initial_variables
-from mrfpn_jax.profiling import profiled
-from mrfpn_jax.runs import Run, Workdir
-from mrfpn_jax.structures import Tree
-from mrfpn_jax.training.checkpoints import Checkpoints, restore, saved_steps
+from mrfpn_jax.profiling import profiled, trace_folder
+from mrfpn_jax.runs import Run, Workdir, shared_facts
+from mrfpn_jax.structures import Batch, Tree
+from mrfpn_jax.training import checkpoints
 from mrfpn_jax.training.compiled_step import CompiledStep
-from mrfpn_jax.training.loop import run_steps
-from mrfpn_jax.training.metrics_log import MetricsLog
+from mrfpn_jax.training.loop import run_steps, stopped_at
 from mrfpn_jax.training.packing import Packing
-from mrfpn_jax.training.state import State, initial_state, named, packed, state_shapes
+from mrfpn_jax.training.recorder import Recorder
+from mrfpn_jax.training.state import State, initial_state, named_parts, packed, state_shapes
 from mrfpn_jax.weights.timm import load_backbone
+
+_explaining_lack_of_memory = partial(
+    explaining_lack_of_memory,
+    "Training",
+    "These need less:\n"
+    "  --config.train.remat=True    the same results, more slowly\n"
+    "  --config.train.accumulate=2  or more: the same batch, in parts\n"
+    "  a smaller train.batch_size or data.image_size\n"
+    "Check also that no other program holds the device's memory.",
+)
 
 
 class Trainer:
@@ -41,67 +56,117 @@ class Trainer:
         findings: list[Finding],
         workdir: Workdir,
         devices: Devices,
+        hosts: Hosts,
     ) -> None:
         self.run, self.config, self.split = run, run.config, train
-        self.findings, self.workdir, self.devices = findings, workdir, devices
+        self.findings, self.workdir, self.devices, self.hosts = findings, workdir, devices, hosts
         self.detector = build_detector(self.config, devices.dtype)
         self.packing = Packing(self.detector)
+        self._shapes = state_shapes(self.packing, self.config.train)
         self._trained_on = sum(finding.kind == "evaluated_on_training" for finding in findings)
         self.evaluator = Evaluator(
-            self.detector, len(run.classes), evaluation, self.config, devices
+            self.detector, len(run.classes), evaluation, self.config, devices, hosts
         )
 
     def train(self, profile: bool) -> dict[str, Any]:
         """Returns the last evaluation."""
-        config, workdir = self.config, self.workdir
-        start, steps = max(saved_steps(workdir.checkpoints), default=0), config.train.steps
-        if start == steps and (report := self._last_report()).get("step") == steps:
+        config, workdir, hosts = self.config, self.workdir, self.hosts
+        if report := hosts.on_lead(self._report_if_finished):
             say(f"This run is finished. Its results are in {workdir.path}")
             if profile:
                 say("No step is left to profile. `eval --profile` traces its prediction.")
             return report
-        self._announce(start)
-        # What can fail is read before anything compiles.
-        restored = self._restored_state(start) if start else None
-        backbone = None if start else self._pretrained_backbone()
-        data, batch_size = config.data, config.train.batch_size
-        images = TrainingImages(
-            self.split, data.image_size, Augmentation(data.scale_range, data.flip)
-        )
-        plan = Plan(self.split.upright_sizes, data.image_size, batch_size, config.seed, steps)
-        draws = plan.draws(start)
-        # Any two epochs' worth of draws holds a whole epoch.
-        images.photos.prepare(draws[n].image for n in range(min(len(draws), 2 * len(self.split))))
-        examples = images.examples(draws, data.max_objects, self.detector.scored_on == "masks")
-        train_step = CompiledStep(self.detector, self.packing, config, self.devices)
-        if start < steps:
-            train_step.start(examples[0], plan.shapes(start))
-        state = restored or self._fresh_state(backbone)
-        train_step.wait()
-        del restored, backbone
+        with ExitStack() as stack:
+            lease = stack.enter_context(leased(workdir.path, hosts, config.train.stall_seconds))
+            if hosts.count > 1:
+                facts = shared_facts(config, {"train": self.split, "eval": self.evaluator.split})
+                hosts.require_same(facts | {"devices": self.devices, "neck": self.run.neck_probe})
+            # What can fail is read before anything compiles.
+            start, recorder, first_state = 0, None, None
+            with hosts.together():
+                if lease:
+                    start, recorder, first_state = self._resume(lease)
+                    stack.enter_context(closing(recorder))
+            start, stops = hosts.on_lead(lambda: (start, self._evaluation_steps(start)))
+            train_step = CompiledStep(self.detector, self.packing, config, self.devices)
+            rows = self.devices.own_rows(config.train.batch_size)
+            with hosts.together(), _explaining_lack_of_memory():
+                examples, canvases = self._examples(start, rows)
+                if canvases:
+                    train_step.start(examples[0], canvases)
+                on_host = first_state() if first_state else None
+                train_step.wait()
 
-        # Nothing is written before this point, so a run that cannot start leaves no trace.
-        self._write_run()
-        log = MetricsLog(workdir.metrics_file, start, steps, batch_size)
-        with (
-            closing(
-                Checkpoints(workdir.checkpoints, self.packing, config.train.keep_checkpoints)
-            ) as checkpoints,
-            batches(examples, batch_size, self.devices.shard, data.threads) as loaded,
-            profiled(loaded, steps - start, workdir.profiles if profile else None) as stream,
-        ):
-            for stop in self._evaluation_steps(start):
-                if start < stop:
-                    with self.devices.reusing_memory():
-                        span = range(start, stop)
-                        state = run_steps(train_step, state, stream, span, config, log, checkpoints)
-                report, start = self._evaluate(state, stop, checkpoints), stop
+            count = config.train.steps - start
+            traces = trace_folder(workdir.path) if profile and hosts.is_lead else None
+            with (
+                _explaining_lack_of_memory(),
+                hosts.stopping_on_signals(),
+                batches(examples, len(rows), self.devices.shard, config.data.threads) as loaded,
+                profiled(loaded, count, traces) as traced,
+            ):
+                state = self.devices.replicate(hosts.copy_from_lead(on_host, self._shapes))
+                del first_state, on_host
+                stream = hosts.polled(traced, count)
+                for stop in stops:
+                    if span := range(start, stop):
+                        with self.devices.reusing_memory():
+                            state = run_steps(
+                                train_step, state, stream, span, config, hosts, recorder
+                            )
+                    report, start = self._evaluate(state, stop, recorder), stop
         say(f"Results are in {workdir.path}")
         return report
 
-    def _write_run(self) -> None:
+    def _report_if_finished(self) -> dict[str, Any] | None:
+        steps, folder = self.config.train.steps, self.workdir.checkpoints
+        if (report := self.workdir.last_report()).get("step") != steps:
+            return None
+        try:
+            # Results whose checkpoints were cleared away must not be trained over.
+            if checkpoints.saved_steps(folder):
+                checkpoints.read(folder, steps, self._named_shapes())
+        except checkpoints.DamagedError:
+            return None  # the last steps are taken again
+        return report
+
+    def _named_shapes(self) -> dict[str, Tree]:
+        return jax.eval_shape(partial(named_parts, packing=self.packing), self._shapes)
+
+    def _resume(self, lease: Lease) -> tuple[int, Recorder, Callable[[], State]]:
+        """The step to start from, the recorder, and what makes the state, during the compile."""
         workdir = self.workdir
-        workdir.write(self.run)
+        workdir.require_no_other(self.run)
+        with storage_errors(workdir.path):
+            last = checkpoints.read_newest(workdir.checkpoints, self._named_shapes())
+        size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self._shapes))
+        workdir.require_room(size if last else 2 * size)
+        start, logged = (last.step, last.log) if last else (0, b"")
+        self._announce(start)
+        if last:
+            first_state = partial(packed, last.parts, self.packing)
+        else:
+            first_state = partial(self._fresh_state, self._pretrained_backbone())
+        describe = self._describe_data
+        recorder = Recorder(self.run, workdir, self.packing, lease, start, logged, describe)
+        return start, recorder, first_state
+
+    def _examples(
+        self, start: int, rows: list[int]
+    ) -> tuple[grain.MapDataset[Batch], list[tuple[int, int]]]:
+        """This host's share of the steps from `start` on, and their canvases."""
+        config, data, split = self.config, self.config.data, self.split
+        batch_size, steps = config.train.batch_size, config.train.steps
+        images = TrainingImages(split, data.image_size, Augmentation(data.scale_range, data.flip))
+        plan = Plan(split.upright_sizes, data.image_size, batch_size, config.seed, steps)
+        draws = own_share(plan.draws(start), batch_size, rows)
+        # Any two epochs' worth of draws holds a whole epoch.
+        images.photos.prepare(draws[n].image for n in range(min(len(draws), 2 * len(split))))
+        with_masks = self.detector.scored_on == "masks"
+        return images.examples(draws, data.max_objects, with_masks), plan.shapes(start)
+
+    def _describe_data(self) -> None:
+        workdir = self.workdir
         if not workdir.roster_file.exists():
             write_json(
                 workdir.audit_file, {"findings": [g.as_json() for g in grouped(self.findings)]}
@@ -114,12 +179,8 @@ class Trainer:
             range(every, steps, every) if every and self.evaluator.split.labelled else ()
         )
         # A run that stopped inside an evaluation takes that one again.
-        done = self._last_report().get("step")
+        done = self.workdir.last_report().get("step")
         return [s for s in along_the_way if s > start or s == start != done] + [steps]
-
-    def _last_report(self) -> dict[str, Any]:
-        file = self.workdir.path / EVAL_FILE
-        return json.loads(file.read_bytes()) if file.exists() else {}
 
     def _announce(self, start: int) -> None:
         train, split, evaluation = self.config.train, self.split, self.evaluator.split
@@ -149,28 +210,25 @@ class Trainer:
 
     def _fresh_state(self, backbone: Tree | None) -> State:
         model = self.packing.pack(initial_variables(self.detector, self.config.seed, backbone))
-        return self.devices.replicate(initial_state(model, self.config.train))
+        return initial_state(model, self.config.train)
 
-    def _restored_state(self, step: int) -> State:
-        vectors = state_shapes(self.packing, self.config.train)
-        like = jax.eval_shape(partial(named, packing=self.packing), vectors)
-        folder = self.workdir.checkpoints / str(step)
-        parts = {
-            part: None if shapes is None else restore(folder, part, shapes)
-            for part, shapes in like._asdict().items()
-        }
-        return self.devices.replicate(packed(State(**parts), self.packing))
+    def _evaluate(self, state: State, step: int, recorder: Recorder | None) -> dict[str, Any]:
+        weights, evaluator = "model" if state.ema is None else "ema", self.evaluator
 
-    def _evaluate(self, state: State, step: int, checkpoints: Checkpoints) -> dict[str, Any]:
-        weights = "model" if state.ema is None else "ema"
-        results, readable = self.evaluator.detect(
-            self.packing.unpack(jax.device_get(getattr(state, weights)))
-        )
-        report = self.evaluator.score(results, readable, step, weights, self._trained_on)
-        if figures := self.evaluator.headline(report):
-            say(f"Step {step:,}: " + ", ".join(f"{name} {x:.3f}" for name, x in figures.items()))
-            checkpoints.save_if_best(step, state, next(iter(figures.values())))
-        # The report marks the evaluation as done, so the checkpoints go first.
-        checkpoints.wait()
-        self.evaluator.write(results, report, self.workdir.path)
-        return report
+        def score_and_write() -> dict[str, Any]:
+            assert recorder
+            report = evaluator.score(results, readable, step, weights, self._trained_on)
+            if figures := evaluator.headline(report):
+                say(f"Step {step:,}: " + ", ".join(f"{key} {x:.3f}" for key, x in figures.items()))
+            write = partial(evaluator.write, results, report, self.workdir.path)
+            recorder.after_evaluation(step, state, next(iter(figures.values()), None), write)
+            return report
+
+        try:
+            self.hosts.check()
+            results, readable = evaluator.detect(
+                self.packing.unpack(jax.device_get(getattr(state, weights)))
+            )
+            return self.hosts.on_lead(score_and_write)
+        except Interrupted as reason:
+            raise stopped_at(step, reason) from None

@@ -14,6 +14,11 @@ from mrfpn_jax.errors import UserError
 
 def absolute_names(given: str | Sequence[str] | None) -> tuple[str, ...]:
     """The sources or folders that `a+b` joins, with paths made absolute."""
+    if "://" in str(given):
+        raise UserError(
+            f"{given} is not on this machine. Copy or mount it on each host. Only tfds data is "
+            "read from a bucket, through data.tfds_dir."
+        )
     if isinstance(given, str):
         # A folder may have "+" in its name.
         given = [given] if Path(given).expanduser().exists() else given.split("+")

@@ -7,10 +7,13 @@ import re
 import shlex
 import sys
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 from etils import epath
 
 from mrfpn_jax.console import progress
@@ -19,8 +22,18 @@ from mrfpn_jax.data.images import Header, read_header
 from mrfpn_jax.data.records import Objects, Source, Split
 from mrfpn_jax.data.sources.voc_xml import from_inclusive_pixels
 from mrfpn_jax.errors import UserError
+from mrfpn_jax.files import (
+    cache_folder,
+    children,
+    in_bucket,
+    storage_errors,
+    storage_path,
+    write_atomically,
+)
 
 PREFIX = "tfds:"
+_INFO = "dataset_info.json"
+_DOWNLOADS_AT_A_TIME = 8
 CLASS_COUNTS = {"coco/2014": 80, "coco/2017": 80, "voc/2007": 20, "voc/2012": 20}
 # The records number COCO's classes from 0, in the order of these ids.
 COCO_IDS = tuple(sorted(set(range(1, 91)) - {12, 26, 29, 30, 45, 66, 68, 69, 71, 83}))
@@ -36,14 +49,14 @@ def dataset_name(source: str) -> str:
 
 
 def data_folder(tfds_dir: str | None) -> epath.Path:
-    return epath.Path(
-        tfds_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
-    ).expanduser()
+    given = tfds_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
+    return storage_path(given, "data.tfds_dir")
 
 
 def prepared_folder(name: str, tfds_dir: str | None) -> epath.Path | None:
     """The newest complete version of a data set, if there is one."""
-    folders = [info.parent for info in (data_folder(tfds_dir) / name).glob("*/dataset_info.json")]
+    with storage_errors(parent := data_folder(tfds_dir) / name):
+        folders = [folder for folder in children(parent) if (folder / _INFO).exists()]
     versions = {
         tuple(map(int, folder.name.split("."))): folder
         for folder in folders
@@ -63,7 +76,7 @@ def prepared_folder(name: str, tfds_dir: str | None) -> epath.Path | None:
 
 
 def _info(folder: epath.Path) -> dict[str, Any]:
-    return json.loads((folder / "dataset_info.json").read_bytes())
+    return json.loads((folder / _INFO).read_bytes())
 
 
 def _prepare_commands(names: Sequence[str], tfds_dir: str) -> str:
@@ -96,6 +109,31 @@ def source(given: str, tfds_dir: str | None) -> Source:
     return Source(name, "tfds", readers, year)
 
 
+def _local_copy(folder: epath.Path, split: str) -> Path:
+    """A split's files in the cache. From a bucket, each record read at random is a request."""
+    with storage_errors(folder):
+        identity = xxhash.xxh3_64_hexdigest(f"{folder} {_info(folder)}".encode())
+        copy = cache_folder() / "tfds" / identity / folder.name
+        missing = [
+            file
+            for file in children(folder)
+            if (f"-{split}.array_record-" in file.name or file.suffix in (".json", ".txt"))
+            and not (copy / file.name).exists()
+        ]
+
+    def download(file: epath.Path) -> None:
+        with storage_errors(folder):
+            contents = file.read_bytes()
+        with storage_errors(copy):
+            write_atomically(copy / file.name, contents)
+
+    if missing:
+        with ThreadPoolExecutor(_DOWNLOADS_AT_A_TIME) as pool:
+            done = pool.map(download, missing)
+            list(progress(done, desc=f"Copying {split}, once", total=len(missing), unit="file"))
+    return copy
+
+
 class _Index(NamedTuple):
     ids: list[int | str]
     files: list[str]
@@ -106,14 +144,16 @@ class _Index(NamedTuple):
 def _read(folder: epath.Path, split: str, voc_year: int | None) -> Split:
     import tensorflow_datasets as tfds  # slow to import
 
-    builder = tfds.builder_from_directory(folder)
+    builder = tfds.builder_from_directory(
+        _local_copy(folder, split) if in_bucket(folder) else folder
+    )
     shards = builder.info.splits[split].filepaths
     if missing := [shard.name for shard in shards if not shard.exists()]:
         raise UserError(f"{folder} lacks {missing[0]}. Delete that folder and prepare it again.")
     records = builder.as_data_source(split, decoders={"image": tfds.decode.SkipDecoding()})
 
     # The records hold no image sizes, so the index costs a pass over all of them.
-    stamps = [(str(shard), shard.stat().length, shard.stat().mtime) for shard in shards]
+    stamps = [(str(shard), os.path.getsize(shard), os.path.getmtime(shard)) for shard in shards]
     version = json.dumps([_info(folder), stamps]).encode()
     make = partial(_index, records, split, is_voc=voc_year is not None)
     index = cached("tfds", f"{folder}/{split}", version, _Index, make)
