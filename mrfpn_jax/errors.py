@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+_GIST = 100
+
 
 class UserError(ValueError):
     """A mistake in the config, the data or the workdir. The message names the fix."""
@@ -28,6 +30,12 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
         self.signal_number = signal_number
+
+
+def gist(error: BaseException) -> str:
+    """A library's message on one line. A long one has its cause at either end."""
+    text = " ".join(str(error).split())
+    return text if len(text) < 3 * _GIST else f"{text[:_GIST]} ... {text[-_GIST:]}"
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

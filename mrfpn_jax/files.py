@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import fsspec
 from etils import epath
 
-from mrfpn_jax.errors import UserError
+from mrfpn_jax.errors import UserError, gist
 
 AUDIT_FILE = "audit.json"
 AnyPath: TypeAlias = Path | epath.Path
@@ -28,6 +28,8 @@ def storage_path(given: str | os.PathLike[str], flag: str) -> epath.Path:
     """An absolute path on this machine, or one in a Google Cloud Storage bucket."""
     text = os.fspath(given)
     if re.match(f"{_BUCKET}[^/]", text):
+        if re.search(r"[\[*?#]", text):  # gcsfs reads them as a pattern or a version
+            raise UserError(f"{flag} cannot hold any of [ * ? # in a bucket: {text}")
         # gcsfs would remember listings, and miss what Orbax and other hosts write.
         fsspec.config.conf.setdefault("gcs", {})["cache_timeout"] = 0
         return epath.Path(text)
@@ -59,7 +61,7 @@ def storage_errors(folder: AnyPath, kind: type[Exception] = OSError) -> Iterator
             if in_bucket(folder)
             else "If the disk is full, make room: the same command then resumes."
         )
-        raise UserError(f"Could not use {folder}: {str(error)[:300]}\n{fix}") from error
+        raise UserError(f"Could not use {folder}: {gist(error)}\n{fix}") from error
 
 
 def cache_folder() -> Path:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from mrfpn_jax.errors import UserError
+from mrfpn_jax.errors import UserError, gist
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 # Google's vendor id, with the device ids of TPU v2 to 7x.
@@ -69,5 +69,4 @@ def explaining_lack_of_memory(task: str, advice: str) -> Iterator[None]:
         is_xlas = "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error)
         if isinstance(error, UserError) or not (is_xlas or isinstance(error, MemoryError)):
             raise
-        cause = str(error).partition("\n")[0][:300]
-        raise UserError(f"{task} ran out of memory: {cause}\n{advice}") from error
+        raise UserError(f"{task} ran out of memory: {gist(error)}\n{advice}") from error

@@ -4,11 +4,14 @@ from pathlib import Path
 
 import pytest
 
+from tests.buckets import emulated_bucket
 from tests.helpers import ROOT
 
 # These files take minutes. Started last, one would leave the other process idle.
 SLOW = (
     "training",
+    "hosts",
+    "preemption",
     "parity",
     "combinations",
     "two_stage",
@@ -74,3 +77,9 @@ def hub(private_cache):
         hf_hub_download("timm/efficientnet_b0.ra_in1k", "config.json")
     except Exception as error:
         pytest.skip(f"needs Hugging Face: {type(error).__name__}")
+
+
+@pytest.fixture
+def bucket():
+    with emulated_bucket() as bucket:
+        yield bucket

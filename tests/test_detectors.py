@@ -4,7 +4,6 @@ from functools import partial
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax.traverse_util import flatten_dict
@@ -160,19 +159,3 @@ def test_unreadable_and_empty_images(head):
     gradients, losses = run(blank_batch(2))
     assert losses["box_loss"] == 0 < losses["class_loss"]
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(gradients))
-
-
-@pytest.mark.parametrize(
-    "parts",
-    [
-        ("efficientnet_b0", "mrfpn", "efficientdet"),
-        ("resnext101_32x8d", "mgfpn", "atss"),
-        ("resnet18", "bifpn", "faster_rcnn"),
-        ("mobilenetv2", "mgfpn", "mask_rcnn"),
-    ],
-)
-def test_the_step_lowers_for_accelerators_in_bfloat16(parts):
-    exported = exported_step(combined(*parts), ["cuda", "tpu"], jnp.bfloat16)
-    assert len(convolutions(exported)) > 20
-    assert all("bf16" in line for line in convolutions(exported))
-    assert {aval.dtype.name for aval in exported.out_avals} == {"float32", "int32", "bool"}

@@ -13,6 +13,7 @@ import mrfpn_jax
 from mrfpn_jax.data.catalog import Catalog
 from mrfpn_jax.devices import Devices
 from mrfpn_jax.evaluation.evaluator import Evaluator
+from mrfpn_jax.hosts.group import Hosts
 from mrfpn_jax.models.detectors.base import Detector
 from mrfpn_jax.structures import Detections
 from tests.helpers import pycocotools_figures, read_json
@@ -68,7 +69,9 @@ def test_every_image_counts_once_in_its_own_pixels(tmp_path, batch_size, canvas)
 
     config = mrfpn_jax.get_config("mrfpn_d0")
     config.data.image_size, config.eval.batch_size = canvas, batch_size
-    evaluator = Evaluator(FindsWhite(), 2, Catalog(str(truth)).load("val"), config, Devices())
+    evaluator = Evaluator(
+        FindsWhite(), 2, Catalog(str(truth)).load("val"), config, Devices(), Hosts()
+    )
     results, readable = evaluator.detect({})
     report = evaluator.score(results, readable, 0, "model")
     evaluator.write(results, report, tmp_path)

@@ -109,7 +109,7 @@ def test_a_non_finite_step_changes_nothing(optimizer, poison):
 
 
 def test_only_a_lasting_run_of_skips_stops_training(tmp_path):
-    log = MetricsLog(tmp_path / "metrics.jsonl", start=0, steps=100, batch_size=1)
+    log = MetricsLog(tmp_path / "metrics.jsonl", b"", steps=100, batch_size=1)
     good = Metrics({"class_loss": 1.0, "box_loss": 2.0}, 1.0, 0.1, 0, True)
     bad = Metrics({"class_loss": 1.0, "box_loss": np.nan}, np.nan, 0.1, 0, False)
     for metrics in [bad] * 9 + [good] + [bad] * 9:
@@ -119,12 +119,6 @@ def test_only_a_lasting_run_of_skips_stops_training(tmp_path):
     log.add(bad)
     with pytest.raises(mrfpn_jax.DivergedError, match="step 20: box_loss was not finite"):
         log.write(20)
-
-
-def test_a_resumed_log_drops_later_and_broken_lines(tmp_path):
-    (tmp_path / "metrics.jsonl").write_text('{"step": 2}\n{"step": 4}\n{"st')
-    MetricsLog(tmp_path / "metrics.jsonl", start=3, steps=9, batch_size=1)
-    assert read_metrics(tmp_path) == [{"step": 2}]
 
 
 @pytest.mark.parametrize(

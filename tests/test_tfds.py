@@ -161,3 +161,21 @@ def test_a_failed_download_says_which_files_to_put_where(peer, tmp_path):
         "VOCtest_06-Nov-2007.tar",
         "VOCtrainval_06-Nov-2007.tar",
     ]
+
+
+def test_records_are_read_from_a_bucket(coco_dir, bucket, tmp_path):
+    for file in coco_dir.glob("coco/2017/*/*"):
+        bucket.write(f"tfds/{file.relative_to(coco_dir)}", file.read_bytes())
+    env = bucket.env | {"XDG_CACHE_HOME": str(tmp_path)}
+    image = Catalog("tfds:coco/2017", str(coco_dir)).load("validation")
+    found = [{"image_id": image.image_ids[0], "category_id": 1, "bbox": [0, 0, 99, 99], "score": 1}]
+    (results := tmp_path / "found.json").write_text(json.dumps(found))
+    command = "score", "tfds:coco/2017", results, "--json"
+    remote, again = (cli(*command, "--config.data.tfds_dir=gs://tests/tfds", env=env) for _ in "ab")
+    assert (
+        remote.stdout == again.stdout == cli(*command, f"--config.data.tfds_dir={coco_dir}").stdout
+    )
+    assert ("Copying validation" in remote.stderr, "Copying" in again.stderr) == (True, False)
+    assert not list(tmp_path.rglob("*-train.*")), "only the splits in use are copied"
+    missing = cli(*command, "--config.data.tfds_dir=gs://tests/other", env=env, status=2)
+    assert "not found in gs://tests/other" in missing.stderr

@@ -1,19 +1,15 @@
 """Whole runs of a small MRFPN, through the command line and through Python."""
 
 import gzip
-import hashlib
 import json
 import os
 import re
 import shutil
-import signal
 import subprocess
 import sys
-import time
 from dataclasses import replace
 
 import numpy as np
-import orbax.checkpoint as ocp
 import pytest
 
 import mrfpn_jax
@@ -24,27 +20,17 @@ from mrfpn_jax.runs import Workdir
 from tests import tiny
 from tests.datasets import write_devkit, write_voc
 from tests.helpers import (
-    COMMAND,
     ROOT,
     cli,
+    digests,
     flags,
     read_json,
     read_metrics,
 )
+from tests.jobs import ON_CPU, checkpoint
 
 TINY = ["--config=quickstart", *flags(tiny.SETTINGS)]
-ON_CPU = {"JAX_PLATFORMS": "cpu"}  # only there is a run the same to the bit
 ON_FOUR = {**ON_CPU, "JAX_NUM_CPU_DEVICES": "4"}
-
-
-def checkpoint(workdir, step):
-    with ocp.StandardCheckpointer() as checkpointer:
-        parts = ("model", "ema", "optimizer")
-        return {p: checkpointer.restore(workdir / "checkpoints" / str(step) / p) for p in parts}
-
-
-def digests(folder):
-    return {p: hashlib.sha256(p.read_bytes()).digest() for p in folder.rglob("*") if p.is_file()}
 
 
 def tiny_request(**settings):
@@ -106,34 +92,6 @@ def test_the_profile_holds_three_steps(finished):
     assert any("fusion" in name for name in names)
 
 
-def test_a_stopped_and_killed_run_ends_with_the_same_weights(finished, tmp_path):
-    command = [*COMMAND, *TINY, f"--workdir={tmp_path}"]
-    for stop, step, status in ((signal.SIGTERM, 3, 143), (signal.SIGKILL, 13, -9)):
-        with subprocess.Popen(command, cwd=ROOT, env=os.environ | ON_CPU) as process:
-            log = tmp_path / "metrics.jsonl"
-            while process.poll() is None and not (
-                log.exists() and log.read_text().count("\n") >= step
-            ):
-                time.sleep(0.02)
-            process.send_signal(stop)
-        assert process.returncode == status
-    assert "Resuming from step" in cli(f"--workdir={tmp_path}", env=ON_CPU).stderr
-    np.testing.assert_equal(checkpoint(tmp_path, 24), checkpoint(finished, 24))
-    assert [x["loss"] for x in read_metrics(tmp_path)] == [
-        x["loss"] for x in read_metrics(finished)
-    ]
-    assert read_json(tmp_path / "eval.json") == read_json(finished / "eval.json")
-
-
-def test_a_run_moves_from_one_device_to_four(finished, copy):
-    shutil.rmtree(copy / "checkpoints/24")
-    assert "4 x cpu" in cli(f"--workdir={copy}", env=ON_FOUR).stderr
-    one, four = (read_metrics(run)[20] for run in (finished, copy))
-    assert four["step"] == 21
-    assert four["loss"] == pytest.approx(one["loss"], rel=1e-5)
-    assert four["gradient_norm"] == pytest.approx(one["gradient_norm"], rel=1e-3)
-
-
 def test_four_devices_score_like_one(copy):
     options = f"--workdir={copy}", f"--output={copy}/4", "--json", "--profile"
     report = json.loads(cli("eval", *options, env=ON_FOUR).stdout)
@@ -142,6 +100,7 @@ def test_four_devices_score_like_one(copy):
     assert len(read_json(copy / "4/detections.json")) == len(read_json(copy / "detections.json"))
 
 
+@pytest.mark.long
 def test_four_devices_give_the_losses_of_one_and_gather_no_activations(record_property):
     command = [sys.executable, "-m", "tests.tiny"]
     (one, _), (four, collectives) = (
@@ -150,9 +109,9 @@ def test_four_devices_give_the_losses_of_one_and_gather_no_activations(record_pr
     )
     record_property("error", float(np.abs(np.divide(four, one) - 1).max()))
     assert four == pytest.approx(one, rel=1e-8)
-    assert {kind for _, kind in collectives} == {"all-reduce"}
+    assert {kind for kind, _, _ in collectives} == {"all-reduce"}
     # Weights and statistics have no axis of the batch's length.
-    assert not [shapes for shapes, _ in collectives if re.search(r"\[12,\d+,\d+", shapes)]
+    assert not [x for _, shapes, _ in collectives for x in shapes if len(x) > 2 and x[0] == 12]
 
 
 def test_a_batch_that_does_not_divide(tmp_path):
@@ -189,13 +148,13 @@ def test_someone_elses_folder_is_refused(tmp_path):
         mrfpn_jax.train(tiny_request(), tmp_path)
 
 
-def test_a_run_that_started_while_this_one_compiled_is_not_overwritten(finished, tmp_path):
+def test_a_run_that_started_while_this_one_read_its_data_is_not_overwritten(finished, tmp_path):
     late = Workdir(tmp_path)
     assert late.read_if_started() is None
     first = Workdir(finished).read()
     Workdir(tmp_path).write(first)
-    with pytest.raises(mrfpn_jax.UserError, match="has just started"):
-        late.write(replace(first, fingerprints={"train": "other", "eval": "other"}))
+    with pytest.raises(mrfpn_jax.UserError, match="holds a different run"):
+        late.require_no_other(replace(first, fingerprints={"train": "other", "eval": "other"}))
     assert late.read().fingerprints == first.fingerprints
 
 
@@ -219,12 +178,6 @@ def test_eval_of_other_weights_or_data_keeps_the_runs_results(copy, tmp_path):
         mrfpn_jax.evaluate(copy, {"model.neck.cam": False})
     with pytest.raises(mrfpn_jax.UserError, match="Choose from: 16, 20, 24, last, best"):
         mrfpn_jax.evaluate(copy, checkpoint=5)
-
-
-def test_a_damaged_checkpoint_is_named(copy):
-    shutil.rmtree(copy / "checkpoints/24/ema/d")
-    with pytest.raises(mrfpn_jax.UserError, match="move that folder away"):
-        mrfpn_jax.evaluate(copy)
 
 
 def test_nan_batches_leave_the_state_as_it_was_and_then_stop_the_run(copy, monkeypatch, capsys):

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from mrfpn_jax import console
-from mrfpn_jax.errors import DivergedError, HostLostError, Interrupted, UserError
+from mrfpn_jax.errors import DivergedError, HostLostError, Interrupted, UserError, gist
 from mrfpn_jax.hardware import has_tpu
 from mrfpn_jax.hosts.group import Hosts
 from mrfpn_jax.hosts.watchdog import Watchdog
@@ -114,7 +114,7 @@ def _failing_at_once() -> Iterator[None]:
             raise
         atexit.register(leave, HostLostError.status)
         raise HostLostError(
-            f"Another host has died or cannot be reached. The same command resumes.\n{error}"
+            f"Another host has died or cannot be reached. The same command resumes.\n{gist(error)}"
         ) from error
 
 

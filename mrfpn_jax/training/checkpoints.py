@@ -12,19 +12,18 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 import xxhash
 from etils import epath
 
 from mrfpn_jax.console import say
-from mrfpn_jax.errors import UserError
+from mrfpn_jax.errors import UserError, gist
 from mrfpn_jax.files import children, write_atomically, write_json
 from mrfpn_jax.runs import FORMAT_VERSION, require_known_format
 from mrfpn_jax.structures import Tree
+from mrfpn_jax.training.orbax_io import restore_tree, save_tree
 
 BEST = "best"
 _MANIFEST, _RETIRED_MANIFEST, _LOG = "checkpoint.json", "damaged.json", "metrics.jsonl"
-_LEAD_ALONE = ocp.options.MultiprocessingOptions(primary_host=0, active_processes={0})
 
 
 class Checkpoint(NamedTuple):
@@ -36,11 +35,6 @@ class Checkpoint(NamedTuple):
 
 class DamagedError(UserError):
     """A checkpoint is not as it was written."""
-
-
-def _checkpointer() -> ocp.Checkpointer:
-    handler = ocp.StandardCheckpointHandler(multiprocessing_options=_LEAD_ALONE)
-    return ocp.Checkpointer(handler, multiprocessing_options=_LEAD_ALONE)
 
 
 def _digests(checkpoint: Checkpoint) -> dict[str, str]:
@@ -58,9 +52,8 @@ def write(folder: epath.Path, checkpoint: Checkpoint) -> None:
     manifest = {"step": checkpoint.step, "score": checkpoint.score, "digests": _digests(checkpoint)}
     _remove(path)
     try:
-        with _checkpointer() as checkpointer:
-            for part, tree in checkpoint.parts.items():
-                checkpointer.save(path / part, tree)
+        for part, tree in checkpoint.parts.items():
+            save_tree(path / part, tree)
         write_atomically(path / _LOG, checkpoint.log)
         write_json(path / _MANIFEST, {"format_version": FORMAT_VERSION, **manifest})
     except Exception:
@@ -72,20 +65,17 @@ def write(folder: epath.Path, checkpoint: Checkpoint) -> None:
 def read(folder: epath.Path, step: int, like: Mapping[str, Tree]) -> Checkpoint:
     """The parts that `like` gives the shapes of."""
     path = folder / str(step)
-    empty = jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), dict(like))
     try:
         manifest: dict[str, Any] = json.loads((path / _MANIFEST).read_bytes())
         require_known_format(manifest["format_version"], path)
-        with _checkpointer() as checkpointer:
-            parts = {part: checkpointer.restore(path / part, tree) for part, tree in empty.items()}
+        parts = {part: restore_tree(path / part, shapes) for part, shapes in like.items()}
         checkpoint = Checkpoint(step, parts, (path / _LOG).read_bytes(), manifest["score"])
         if _digests(checkpoint).items() - manifest["digests"].items():
             raise ValueError("its contents are not those that were saved")
     except (UserError, MemoryError):
         raise
     except Exception as error:  # Orbax raises a bare Exception for some damage
-        cause = " ".join(str(error).split())[:200]
-        raise DamagedError(f"{path} is damaged: {cause}") from error
+        raise DamagedError(f"{path} is damaged: {gist(error)}") from error
     return checkpoint
 
 

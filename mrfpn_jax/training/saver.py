@@ -25,6 +25,7 @@ class Saver:
         self._thread = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
         self._best_score: float | None = None
+        self._has_read_back = False
 
     def save(self, step: int, state: State, log: bytes) -> None:
         self._start(self._write_newest, state, Checkpoint(step, {}, log))
@@ -60,6 +61,9 @@ class Saver:
 
     def _write_newest(self, checkpoint: Checkpoint) -> None:
         checkpoints.write(self._folder, checkpoint)
+        if not self._has_read_back:  # storage that cannot hold one must not cost the older ones
+            checkpoints.read(self._folder, checkpoint.step, checkpoint.parts)
+            self._has_read_back = True
         newest = checkpoints.saved_steps(self._folder)[-self._train.keep_checkpoints :]
         # Extending a run must not cost the weights that it had ended with.
         kept = {*newest, *(self._train.extended_from or ())}
