@@ -11,7 +11,6 @@ import numpy as np
 import psutil
 
 import mrfpn_jax
-from mrfpn_jax.training import checkpoints
 from mrfpn_jax.training.recorder import Recorder
 from mrfpn_jax.training.saver import Saver
 
@@ -49,7 +48,8 @@ def main() -> None:
     with (
         tempfile.TemporaryDirectory() as workdir,
         mock.patch.object(Saver, "save", timed(Saver.save, blocking)),
-        mock.patch.object(checkpoints, "write", timed(checkpoints.write, writing)),
+        mock.patch.object(Saver, "_write", timed(Saver._write, writing)),
+        mock.patch.object(Saver, "_keep_if_best", timed(Saver._keep_if_best, writing)),
         mock.patch.object(Recorder, "after_step", sampled),
     ):
         mrfpn_jax.train(config, workdir)
@@ -58,7 +58,7 @@ def main() -> None:
     print(f"A save holds up the steps for {np.median(blocking):.3f} s")
     # As if the steps stood still while a checkpoint is written.
     print(
-        f"{len(writing)} checkpoints took {sum(writing):.1f} s to write: "
+        f"{len(blocking)} checkpoints and the best took {sum(writing):.1f} s to write: "
         f"at most {(sum(writing) + sum(blocking)) / whole:.2%} of the run"
     )
     medians = (f"{np.median(part) / 1e6:.0f}" for part in np.array_split(resident, _PARTS))

@@ -7,7 +7,7 @@
 FROM python:3.12-slim
 ARG ACCELERATOR=cuda12
 
-COPY pyproject.toml requirements.txt README.md /source/
+COPY pyproject.toml requirements.txt README.md LICENSE /source/
 COPY configs /source/configs
 COPY mrfpn_jax /source/mrfpn_jax
 RUN pip install --no-cache-dir "/source[${ACCELERATOR}]"

@@ -1,6 +1,6 @@
 """Object detection in JAX: MRFPN, MGFPN and the detectors that they are built on."""
 
-from mrfpn_jax.api import evaluate, inspect, score, summary, train
+from mrfpn_jax.api import evaluate, export, inspect, load, predict, report, score, summary, train
 from mrfpn_jax.config.loading import get_config
 from mrfpn_jax.config.own_neck import use_neck
 from mrfpn_jax.errors import DivergedError, HostLostError, UserError
@@ -11,8 +11,12 @@ __all__ = [
     "HostLostError",
     "UserError",
     "evaluate",
+    "export",
     "get_config",
     "inspect",
+    "load",
+    "predict",
+    "report",
     "score",
     "summary",
     "train",

@@ -5,13 +5,18 @@ Each checks its config before it imports JAX, so that a mistake is answered at o
 
 import copy
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from ml_collections import ConfigDict
 
 from mrfpn_jax.config.loading import get_config
 from mrfpn_jax.config.validation import validated
+from mrfpn_jax.errors import UserError
+
+if TYPE_CHECKING:
+    from mrfpn_jax.prediction.predictor import Predictor
 
 PathLike = str | os.PathLike[str]
 DATA_CONFIG = "mrfpn_d0"  # for the commands that need no model of the user's
@@ -39,7 +44,7 @@ def evaluate(
     config: ConfigDict | None = None,
     profile: bool = False,
 ) -> dict[str, Any]:
-    """Scores a run's "last" or "best" checkpoint, or that of a step.
+    """Scores a run's "last" or "best" checkpoint or that of a step, or any other source of `load`.
 
     `overrides` picks other data or settings, as in `{"data.eval_split": "val"}`. A run with a
     neck of your own needs its `config` again, for that module alone.
@@ -47,6 +52,74 @@ def evaluate(
     from mrfpn_jax.commands import evaluate as command
 
     return command.evaluate(workdir, overrides or {}, str(checkpoint), output, config, profile)
+
+
+def load(
+    source: PathLike,
+    checkpoint: str | int = "last",
+    overrides: Mapping[str, Any] | None = None,
+    config: ConfigDict | None = None,
+    batch_size: int | None = None,
+) -> "Predictor":
+    """A detector to call, from a run, an export, a Hugging Face id or a peer's checkpoint.
+
+    `overrides` can change `eval.*`, `data.image_size` and `train.precision`. A model with a neck of
+    your own needs its `config` again.
+    """
+    if batch_size is not None and batch_size < 1:
+        raise UserError(f"The batch size must be 1 or more, not {batch_size}.")
+    from mrfpn_jax.trained.opening import open_for_use
+
+    model = open_for_use(source, str(checkpoint), overrides or {}, config)
+    from mrfpn_jax.prediction.predictor import Predictor
+
+    return Predictor(model, batch_size)
+
+
+def predict(
+    source: PathLike,
+    inputs: PathLike | Sequence[PathLike],
+    output: PathLike = "predictions",
+    threshold: float | None = None,
+    tile: int | None = None,
+    draw: bool = True,
+    **loading: Any,
+) -> dict[str, Any]:
+    """Writes `predictions.json`, and a drawn copy of each input. `loading` goes to `load`."""
+    from mrfpn_jax.commands import predict as command
+
+    given = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
+    return command.predict(partial(load, source, **loading), given, output, threshold, tile, draw)
+
+
+def export(
+    source: PathLike,
+    output: PathLike,
+    format: str | None = None,
+    batch_size: int | None = None,
+    canvas: str | None = None,
+    checkpoint: str | int = "last",
+    overrides: Mapping[str, Any] | None = None,
+    config: ConfigDict | None = None,
+) -> dict[str, Any]:
+    """Writes "onnx", "stablehlo" or "safetensors"; by default, what `output` ends in."""
+    from mrfpn_jax.commands import export as command
+    from mrfpn_jax.trained.opening import open_for_use
+
+    model = partial(open_for_use, source, str(checkpoint), overrides or {}, config)
+    return command.export(source, model, output, format, batch_size, canvas)
+
+
+def report(
+    workdir: PathLike,
+    output: PathLike | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    config: ConfigDict | None = None,
+) -> dict[str, Any]:
+    """Writes a run's page, by default as its `report.html`. `overrides` finds data that moved."""
+    from mrfpn_jax.commands import report as command
+
+    return command.report(workdir, output, overrides or {}, config)
 
 
 def inspect(source: PathLike, output: PathLike, config: ConfigDict | None = None) -> dict[str, Any]:

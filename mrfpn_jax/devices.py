@@ -113,16 +113,17 @@ class Devices:
         return jax.make_array_from_process_local_data(self.replicated, tree)
 
     @contextmanager
-    def reusing_memory(self) -> Iterator[None]:
+    def reusing_memory(self, trim: bool = True) -> Iterator[None]:
         """On the CPU, keeps a step's scratch memory for the next step.
 
         glibc returns large blocks to the kernel, and faulting them in again costs as much as
-        the step itself.
+        the step itself. `trim` gives it back before and after.
         """
         if not (self.is_cpu and _GLIBC):
             yield
             return
-        release_memory()
+        if trim:
+            release_memory()
         _GLIBC.mallopt(_M_MMAP_MAX, 0)
         _GLIBC.mallopt(_M_TRIM_THRESHOLD, -1)
         try:
@@ -130,7 +131,8 @@ class Devices:
         finally:
             for parameter, value in _USUAL_MALLOC.items():
                 _GLIBC.mallopt(parameter, value)
-            release_memory()
+            if trim:
+                release_memory()
 
 
 def release_memory() -> None:

@@ -17,7 +17,7 @@ from mrfpn_jax.errors import UserError, gist
 AUDIT_FILE = "audit.json"
 AnyPath: TypeAlias = Path | epath.Path
 _BUCKET = "gs://"
-_DRAFT = re.compile(r"\..+\.[0-9a-f]{32}")
+_DRAFT = re.compile(r"\.draft-[0-9a-f]{32}.*")
 
 
 def in_bucket(path: str | os.PathLike[str]) -> bool:
@@ -37,6 +37,12 @@ def storage_path(given: str | os.PathLike[str], flag: str) -> epath.Path:
     if "://" in text or text.startswith("gs:/"):
         raise UserError(f"{flag} must be a folder, or text like gs://BUCKET/FOLDER, not {text}.")
     return epath.Path(Path(text).expanduser().resolve())
+
+
+def local_path(given: str | os.PathLike[str], flag: str) -> Path:
+    if in_bucket(path := storage_path(given, flag)):
+        raise UserError(f"{flag} must be on this machine here, and not in a bucket.")
+    return Path(path)
 
 
 def children(folder: epath.Path) -> list[epath.Path]:
@@ -85,14 +91,19 @@ def write_atomically(path: AnyPath, *contents: bytes) -> None:
     if in_bucket(path):
         path.write_bytes(b"".join(contents))  # an object appears whole or not at all
         return
-    path = Path(path)
+    with drafted(Path(path)) as draft, draft.open("wb") as file:
+        file.writelines(contents)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def drafted(path: Path) -> Iterator[Path]:
+    """A hidden file to write, which takes the place of `path` if all goes well."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    draft = path.with_name(f".draft-{uuid.uuid4().hex}{path.suffix}")
     try:
-        with draft.open("wb") as file:
-            file.writelines(contents)
-            file.flush()
-            os.fsync(file.fileno())
+        yield draft
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
@@ -107,3 +118,27 @@ def remove_drafts(folder: epath.Path) -> None:
 
 def write_json(path: AnyPath, value: Any, indent: int | None = 2) -> None:
     write_atomically(path, (json.dumps(value, indent=indent, allow_nan=False) + "\n").encode())
+
+
+class GrowingFile:
+    """A bucket has no append, so there it changes only on `publish`."""
+
+    def __init__(self, path: AnyPath, contents: bytes = b"") -> None:
+        self._path, self._contents = path, bytearray(contents)
+
+    @property
+    def contents(self) -> bytes:
+        return bytes(self._contents)
+
+    def append(self, more: bytes) -> None:
+        self._contents += more
+        if not in_bucket(self._path):
+            with open(self._path, "ab") as file:
+                file.write(more)
+
+    def rewrite(self) -> None:
+        write_atomically(self._path, self.contents)
+
+    def publish(self) -> None:
+        if in_bucket(self._path):
+            self.rewrite()

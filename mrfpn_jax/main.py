@@ -5,7 +5,6 @@ import io
 import json
 import signal
 import sys
-import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,67 +13,17 @@ from ml_collections import ConfigDict
 
 import mrfpn_jax
 from mrfpn_jax.api import DATA_CONFIG
-from mrfpn_jax.commands.tables import audit_table, evaluation_table, summary_table
+from mrfpn_jax.commands.tables import (
+    audit_table,
+    evaluation_table,
+    export_table,
+    prediction_table,
+    summary_table,
+)
 from mrfpn_jax.config.keys import override
-from mrfpn_jax.config.loading import shipped_configs
-from mrfpn_jax.console import is_quiet
+from mrfpn_jax.console import is_quiet, say
 from mrfpn_jax.errors import DivergedError, HostLostError, Interrupted, UserError
-
-_OVERRIDE = "--config."
-_COMMANDS = """commands:
-  train                   train, evaluate and save; the same command resumes (the default)
-  eval                    score a checkpoint of --workdir
-  inspect SOURCE          audit a data set, and write a report to --output
-  score TRUTH DETECTIONS  score COCO-format results against a COCO file or any data set
-  summary                 parameters and FLOPs of --config, whole and by part
-  prepare SOURCE          download and prepare tfds data, such as tfds:coco/2017
-
---config.KEY=VALUE sets any key, as in --config.data.source=my_dataset
-"""
-# The arguments that only some commands take.
-_OPTIONS = {
-    "train": {"config", "workdir", "profile", "extend"},
-    "eval": {"config", "workdir", "checkpoint", "output", "profile"},
-    "inspect": {"source", "config", "output"},
-    "score": {"source", "detections"},
-    "summary": {"config", "workdir", "time"},
-    "prepare": {"source", "archives"},
-}
-
-
-def _parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, dict[str, str]]:
-    parser = argparse.ArgumentParser(
-        prog="mrfpn",
-        usage="%(prog)s [COMMAND] [--config=FILE_OR_NAME] [--config.KEY=VALUE ...] [--workdir=DIR]",
-        description=_COMMANDS,
-        epilog="shipped configs:\n"
-        + textwrap.indent(textwrap.fill(", ".join(shipped_configs())), "  "),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
-    add = parser.add_argument
-    add("command", nargs="?", default="train", choices=_OPTIONS, help=argparse.SUPPRESS)
-    add("source", nargs="?", help=argparse.SUPPRESS)
-    add("detections", nargs="?", help=argparse.SUPPRESS)
-    add("--config", metavar="FILE_OR_NAME", help="a config file, or the name of a shipped one")
-    add("--workdir", metavar="DIR", help="a folder or gs:// path (default: runs/CONFIG_NAME)")
-    add("--json", action="store_true", help="print the result as one JSON object")
-    add("--extend", action="store_true", help="train: go on with a finished run, for more steps")
-    add("--checkpoint", metavar="WHICH", help="eval: last (the default), best, or a step")
-    add("--output", metavar="DIR", help="eval, inspect: where to write the results")
-    add("--profile", action="store_true", help="train, eval: write a trace of a few steps")
-    add("--time", action="store_true", help="summary: also measure FPS and the neck's time")
-    add("--archives", metavar="DIR", help="prepare: a folder of archives already downloaded")
-    add("--version", action="version", version=mrfpn_jax.__version__)
-    flags = dict.fromkeys(a.partition("=")[0] for a in arguments if a.startswith(_OVERRIDE))
-    for flag in flags:
-        add(flag, dest=flag, help=argparse.SUPPRESS)
-    args = parser.parse_intermixed_args(arguments)
-    for option in sorted(set().union(*_OPTIONS.values()) - _OPTIONS[args.command]):
-        if value := getattr(args, option):
-            shown = value if option in ("source", "detections") else f"--{option}"
-            parser.error(f"{args.command} does not take {shown}")
-    return args, {flag.removeprefix(_OVERRIDE): getattr(args, flag) for flag in flags}
+from mrfpn_jax.flags import parse_flags
 
 
 def _workdir(args: argparse.Namespace) -> str:
@@ -97,8 +46,55 @@ def _config(args: argparse.Namespace, overrides: dict[str, str]) -> ConfigDict:
     return config
 
 
+def _use_model(args: argparse.Namespace, overrides: dict[str, str]) -> tuple[dict[str, Any], str]:
+    given = mrfpn_jax.get_config(args.config) if args.config else None
+    source = _model_source(args, overrides.pop("model.init_from", None), given)
+    model: dict[str, Any] = {
+        "checkpoint": args.checkpoint or "last",
+        "overrides": overrides,
+        "config": given,
+    }
+    if args.command == "eval":
+        output = args.output or (None if source == args.workdir else args.workdir)
+        report = mrfpn_jax.evaluate(source, output=output, profile=args.profile, **model)
+        return report, evaluation_table(report)
+    if args.command == "report":
+        report = mrfpn_jax.report(source, args.output, overrides, given)
+        return report, f"The report is {report['page']}"
+    if args.command == "export":
+        if not args.output:
+            raise UserError("Run it as: export --workdir=RUN --output=model.onnx")
+        report = mrfpn_jax.export(
+            source, args.output, args.format, args.batch, args.canvas, **model
+        )
+        return report, export_table(report)
+    if not args.inputs:
+        raise UserError("Run it as: predict --workdir=RUN PICTURE_OR_FOLDER... (or: shapes)")
+    options = args.output or "predictions", args.threshold, args.tile, not args.no_pictures
+    report = mrfpn_jax.predict(source, args.inputs, *options, batch_size=args.batch, **model)
+    return report, prediction_table(report)
+
+
+def _model_source(args: argparse.Namespace, flagged: str | None, given: ConfigDict | None) -> str:
+    """`--workdir`; or `model.init_from` itself, where no run has been trained from that."""
+    from mrfpn_jax.runs import Workdir
+
+    named = flagged or (None if args.workdir else given and given.model.init_from)
+    if not named:
+        return _workdir(args)
+    if (args.workdir or args.config) and (workdir := Workdir(_workdir(args))).holds_run():
+        if Path(workdir.read().config.model.init_from or "").name == Path(named).name:
+            return _workdir(args)
+        if args.workdir:
+            raise UserError(f"{workdir.path} was not trained from {named}. Give only one of them.")
+    say(f"Using {named} as it is, with no training.")
+    return str(named)
+
+
 def _run(args: argparse.Namespace, overrides: dict[str, str]) -> tuple[dict[str, Any], str]:
     """The command's result, and the same as text."""
+    if args.command in ("eval", "predict", "report", "export"):
+        return _use_model(args, overrides)
     if args.command == "summary":
         report = mrfpn_jax.summary(_config(args, overrides), args.time)
         return report, summary_table(report)
@@ -123,11 +119,6 @@ def _run(args: argparse.Namespace, overrides: dict[str, str]) -> tuple[dict[str,
         if not args.detections:
             raise UserError("Run it as: score TRUTH DETECTIONS.json")
         report = mrfpn_jax.score(args.source, args.detections, _config(args, overrides))
-    elif args.command == "eval":
-        given = mrfpn_jax.get_config(args.config) if args.config else None
-        report = mrfpn_jax.evaluate(
-            _workdir(args), overrides, args.checkpoint or "last", args.output, given, args.profile
-        )
     else:
         report = mrfpn_jax.train(
             _config(args, overrides), _workdir(args), args.profile, args.extend
@@ -137,7 +128,7 @@ def _run(args: argparse.Namespace, overrides: dict[str, str]) -> tuple[dict[str,
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status: that of the error, or 128 + n after signal n."""
-    args, overrides = _parse(sys.argv[1:] if arguments is None else arguments)
+    args, overrides = parse_flags(sys.argv[1:] if arguments is None else arguments)
     try:
         result, text = _run(args, overrides)
     except (UserError, DivergedError, HostLostError) as error:

@@ -49,6 +49,7 @@ FREE_KEYS = _LOCAL_KEYS | frozenset(
         "train.checkpoint_seconds",
         "train.keep_checkpoints",
         "train.devices",
+        "train.patience",
         "train.stall_seconds",
         "eval.every",
         "eval.batch_size",
@@ -81,6 +82,8 @@ class Run:
 
     def differences(self, other: "Run") -> list[str]:
         mine, theirs = flatten(self.config), flatten(other.config)
+        for values in (mine, theirs):  # the file may have moved, or gone
+            values["model.init_from"] = os.path.basename(values["model.init_from"] or "") or None
         if theirs["train.extended_from"] == self.ends():
             mine |= {key: theirs[key] for key in ("train.steps", "train.extended_from")}
         return (
@@ -102,16 +105,25 @@ class Run:
         return (*(self.config.train.extended_from or ()), self.config.train.steps)
 
     def neck_differences(self, probe: tuple[float, ...]) -> list[str]:
-        weights = slice(1)
-        if probe[weights] == self.neck_probe[weights] and len(probe) == len(self.neck_probe):
-            pairs = zip(probe, self.neck_probe, strict=True)
-            if all(math.isclose(a, b, rel_tol=_ROUNDING, abs_tol=_ROUNDING) for a, b in pairs):
-                return []
+        if is_same_neck(self.neck_probe, probe):
+            return []
         return [f"model.neck: {self.config.model.neck.name} computed something else there"]
 
     def requested_config(self) -> ConfigDict:
         """The config as it was given, with derived values unset again."""
-        return _config_from({**flatten(self.config), **dict.fromkeys(self.derived)})
+        return config_from({**flatten(self.config), **dict.fromkeys(self.derived)})
+
+
+def is_same_neck(stored: tuple[float, ...], probe: tuple[float, ...]) -> bool:
+    weights = slice(1)
+    return (
+        probe[weights] == stored[weights]
+        and len(probe) == len(stored)
+        and all(
+            math.isclose(a, b, rel_tol=_ROUNDING, abs_tol=_ROUNDING)
+            for a, b in zip(probe, stored, strict=True)
+        )
+    )
 
 
 class Workdir:
@@ -122,14 +134,18 @@ class Workdir:
         self.roster_file = self.path / "images.json"
         self.audit_file = self.path / AUDIT_FILE
         self.checkpoints = self.path / "checkpoints"
+        self.history_file = self.path / "history.json"
+        self.events = self.path / "tensorboard"
         self.eval_file = self.path / EVAL_FILE
 
-    def read(self) -> Run:
+    def holds_run(self) -> bool:
         with storage_errors(self.path):
-            if not self.config_file.exists():
-                raise UserError(
-                    f"{self.path} holds no run: it has no config.json. Check --workdir."
-                )
+            return self.config_file.exists()
+
+    def read(self) -> Run:
+        if not self.holds_run():
+            raise UserError(f"{self.path} holds no run: it has no config.json. Check --workdir.")
+        with storage_errors(self.path):
             contents = self.config_file.read_bytes()
         try:
             stored = json.loads(contents)
@@ -140,7 +156,7 @@ class Workdir:
             ) from None
         require_known_format(version, self.path)
         return Run(
-            config=_config_from(flatten(stored["config"])),
+            config=config_from(flatten(stored["config"])),
             derived=tuple(stored["derived"]),
             classes=tuple(stored["classes"]),
             class_ids=tuple(stored["class_ids"]),
@@ -150,7 +166,13 @@ class Workdir:
 
     def read_if_started(self) -> Run | None:
         """The run in this folder. If there is none, checks that one can be written safely."""
-        own = (self.checkpoints, self.metrics_file, self.roster_file, self.audit_file)
+        own = (
+            self.checkpoints,
+            self.metrics_file,
+            self.roster_file,
+            self.audit_file,
+            self.history_file,
+        )
         with storage_errors(self.path):
             if self.config_file.exists():
                 return self.read()
@@ -179,6 +201,12 @@ class Workdir:
             return json.loads(self.eval_file.read_bytes())
         return {}
 
+    def history(self) -> list[dict[str, Any]]:
+        """The main figures of each of the run's own evaluations."""
+        with storage_errors(self.path), suppress(FileNotFoundError, ValueError):
+            return json.loads(self.history_file.read_bytes())
+        return []
+
     def require_room(self, size: int) -> None:
         if not in_bucket(self.path):
             total, _, free = shutil.disk_usage(self.path)
@@ -195,7 +223,7 @@ class Workdir:
             "format_version": FORMAT_VERSION,
             **vars(run),
             "config": config,
-            "versions": _versions(),
+            "versions": library_versions(),
         }
         write_json(self.config_file, stored)
 
@@ -211,15 +239,15 @@ def shared_facts(config: ConfigDict, splits: Mapping[str, Split]) -> dict[str, A
     for use, split in splits.items():
         facts[f"the {use} labels"] = split.fingerprint()[:16]
         facts[f"the {use} image files"] = xxhash.xxh3_64_hexdigest(split.digests.tobytes())
-    return facts | _versions()
+    return facts | library_versions()
 
 
-def _versions() -> dict[str, str]:
+def library_versions() -> dict[str, str]:
     libraries = {name: metadata.version(name) for name in _LIBRARIES}
     return {"mrfpn_jax": mrfpn_jax.__version__, **libraries}
 
 
-def _config_from(values: dict[str, Any]) -> ConfigDict:
+def config_from(values: dict[str, Any]) -> ConfigDict:
     """Starts from the defaults, which carry each key's type."""
     config = efficientdet(0)
     with config.unlocked():

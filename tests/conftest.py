@@ -9,7 +9,8 @@ from tests.helpers import ROOT
 
 # These files take minutes. Started last, one would leave the other process idle.
 SLOW = (
-    "training",
+    "train",
+    "notebook",
     "hosts",
     "preemption",
     "parity",

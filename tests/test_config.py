@@ -5,6 +5,7 @@ import sys
 import pytest
 
 import mrfpn_jax
+from docs import key_table
 from mrfpn_jax.commands.tables import summary_table
 from mrfpn_jax.config.defaults import efficientdet
 from mrfpn_jax.config.derived import derive_length, derive_schedule, short_run_advice
@@ -28,7 +29,8 @@ def derived(name, images, **settings):
 def test_mrfpn_configs_keep_the_papers_settings(name):
     config = validated(mrfpn_jax.get_config(name))
     train, neck = config.train, config.model.neck
-    assert (train.batch_size, train.epochs, train.optimizer) == (16, 100, "sgd")
+    batch = 128 if name.endswith("_pod") else 16
+    assert (train.batch_size, train.epochs, train.optimizer) == (batch, 100, "sgd")
     assert (train.momentum, train.weight_decay) == (0.9, 4e-5)
     assert (neck.skip, neck.cam) == (("coarser", True) if "mrfpn" in name else ("same", False))
     assert (neck.pooling, neck.residual_from) == ("avg+max", "backbone")
@@ -100,6 +102,14 @@ def test_a_full_run_derives_efficientdets_values():
     assert (train.ema_decay, config.model.bn_momentum) == (0.9998, 0.99)
     assert config.data.scale_range == (0.1, 2.0)
     assert config.model.head.output_init == "fan_in"
+
+
+@pytest.mark.parametrize("batch", [128, 1024])
+def test_the_rate_stops_growing_with_the_batch(batch):
+    config = validated(mrfpn_jax.get_config("mrfpn_d1_pod"))
+    config.train.update(batch_size=batch, steps=20_000)
+    derive_schedule(config, 118_287)
+    assert config.train.learning_rate == pytest.approx(0.16)
 
 
 def test_a_short_run_derives_milder_values_but_keeps_what_is_set():
@@ -229,6 +239,7 @@ def test_summary_times_the_model_and_its_neck():
     assert "FPS with NMS" in summary_table(report)
 
 
-def test_every_key_is_documented():
-    page = (ROOT / "docs/configuration.md").read_text()
+def test_the_table_of_keys_is_that_of_the_schema():
+    page = key_table.PAGE.read_text()
+    assert key_table.rebuilt(page) == page, "run: python -m docs.key_table"
     assert [key for key in flatten(efficientdet(0)) if f"`{key}`" not in page] == []

@@ -13,6 +13,7 @@ from safetensors.numpy import load_file
 import mrfpn_jax
 from mrfpn_jax.models.build import build_detector
 from mrfpn_jax.structures import Batch
+from mrfpn_jax.trained.opening import open_trained
 from mrfpn_jax.weights.effdet import convert_effdet, import_effdet
 from tests.helpers import random_boxes, relative_error
 from tests.parity import write_input
@@ -111,19 +112,14 @@ def test_detections(case, method):
         np.testing.assert_allclose(scores[distance.argmin(1)], theirs[:, 4], atol=TOLERANCE)
 
 
-@pytest.mark.parametrize("case", ["efficientdet_d0"], indirect=True)
-def test_a_training_checkpoint_reads_like_its_state(case, peer):
-    sums = json.loads(peer("torch_files", case.folder / "state.pth").stdout)
-    state = load_file(case.folder / "state.safetensors")
-    assert sums == pytest.approx({key: float(value.sum()) for key, value in state.items()})
+def test_a_training_checkpoint_is_recognised(case):
+    model = open_trained(case.folder / "state.pth")
+    assert model.config.model.padding == case.config.model.padding
+    assert model.classes == tuple(f"class {n}" for n in range(1, 6))
+    np.testing.assert_equal(model.variables, case.variables)
 
 
-def test_reading_a_torch_file_runs_none_of_its_code(peer, tmp_path):
-    output = peer("torch_files", tmp_path / "weights.pth", tmp_path / "made").stdout
-    assert "holds more than tensors" in json.loads(output)["refused"]
-    assert not (tmp_path / "made").exists()
-
-
+@pytest.mark.long
 def test_parameter_counts_of_d0_to_d7(peer):
     for size, expected in enumerate(json.loads(peer("effdet_reference", "counts").stdout)):
         config = mrfpn_jax.get_config(f"efficientdet_d{size}")

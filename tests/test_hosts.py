@@ -91,8 +91,9 @@ def test_a_run_goes_between_two_hosts_and_one(tmp_path, model, devices, record_p
     assert ours == pytest.approx(theirs, rel=1e-5)
 
     first = whole_checkpoints(run)[-1]
+    (run / "metrics.jsonl").unlink()  # the checkpoint has its own copy
     with alone(*same) as one:
-        one.wait_for(lambda: "Training" in one.err and logged_step(run) == first + 1)
+        one.wait_for(lambda: logged_step(run) > first)
         one.send_signal(signal.SIGINT)
         assert f"Resuming from step {first}" in one.ends_with(130).err
     second = logged_step(run)

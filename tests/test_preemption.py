@@ -71,7 +71,7 @@ def kill(process, workdir, moment, random):
         "step": (lambda: "Training" in process.err and start < logged_step(workdir) >= later, 0.2),
         "save": (lambda: "Training" in process.err and half_written(workdir) - unfinished, 0.3),
         "evaluation": (lambda: "Evaluating" in process.err, 0.5),
-        "best": (lambda: "AP50" in process.err, 0.3),
+        "best": (lambda: "AP50" in process.err, 0.05),
     }[moment]
     process.wait_for(begun)
     time.sleep(random.uniform(0, longest))

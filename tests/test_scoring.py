@@ -8,7 +8,8 @@ import pytest
 from mrfpn_jax.data.catalog import Catalog
 from mrfpn_jax.data.records import Objects, Split
 from mrfpn_jax.evaluation.coco import score_coco
-from mrfpn_jax.evaluation.results import Results, write_voc_submission
+from mrfpn_jax.evaluation.results import Results
+from mrfpn_jax.evaluation.submissions import write_voc_submission
 from mrfpn_jax.evaluation.voc import score_voc
 
 

@@ -15,7 +15,7 @@ from mrfpn_jax.structures import Batch
 from mrfpn_jax.training.metrics_log import MetricsLog
 from mrfpn_jax.training.optimizer import learning_rate_schedule
 from mrfpn_jax.training.packing import Packing
-from mrfpn_jax.training.state import initial_state, named, packed
+from mrfpn_jax.training.state import State, initial_state, named_parts, packed
 from mrfpn_jax.training.step import Metrics, jit_train_step
 from tests.helpers import read_metrics
 
@@ -58,8 +58,9 @@ def run(values, **settings):
         )
         given, (state, metrics) = state, step(state, batch, np.uint32(0), np.int32(number))
         assert all(leaf.is_deleted() for leaf in jax.tree.leaves(given)), "it is donated"
-        states.append(named(jax.tree.map(np.array, state), packing))
-    np.testing.assert_equal(packed(states[-1], packing), jax.device_get(state))
+        parts = named_parts(jax.tree.map(np.array, state), packing)
+        states.append(State(*map(parts.get, State._fields)))
+    np.testing.assert_equal(packed(parts, packing), jax.device_get(state))
     return states, metrics
 
 

@@ -15,6 +15,7 @@ import pytest
 import mrfpn_jax
 from mrfpn_jax.config.keys import override
 from mrfpn_jax.runs import FORMAT_VERSION, Workdir
+from mrfpn_jax.trained.opening import open_trained
 from mrfpn_jax.training import trainer
 from tests.datasets import write_coco
 from tests.helpers import read_json, read_metrics
@@ -54,6 +55,11 @@ def test_a_stored_run_is_scored_and_resumed(archive, tmp_path, capsys):
     mrfpn_jax.evaluate(run, {"data.source": config.data.source}, "best", tmp_path / "best")
     assert len(read_json(tmp_path / "best/detections.json")) == len(found) > 0
 
+    exported, saved = (open_trained(x) for x in (tmp_path / "model.safetensors", run))
+    assert (exported.classes, exported.threshold) == (saved.classes, saved.threshold)
+    np.testing.assert_equal(exported.variables, saved.variables)
+    assert mrfpn_jax.load(tmp_path / "model.safetensors").classes == ("cat", "dog")
+
     shutil.rmtree(run / "checkpoints/4")
     mrfpn_jax.train(config, run)
     assert "Resuming from step 2" in capsys.readouterr().err
@@ -79,6 +85,7 @@ def store():
         override(config, SETTINGS | {"data.source": str(folder / "data")})
         with mock.patch.object(trainer, "initial_variables", compressible):
             mrfpn_jax.train(config, folder / "run")
+        mrfpn_jax.export(folder / "run", folder / "model.safetensors")
         assert not (ARCHIVES / f"format{FORMAT_VERSION}.tar.xz").exists()
         shutil.make_archive(str(ARCHIVES / f"format{FORMAT_VERSION}"), "xztar", folder)
 

@@ -27,9 +27,8 @@ from tests.helpers import (
     read_json,
     read_metrics,
 )
-from tests.jobs import ON_CPU, checkpoint
+from tests.jobs import ON_CPU, SHRUNKEN, checkpoint
 
-TINY = ["--config=quickstart", *flags(tiny.SETTINGS)]
 ON_FOUR = {**ON_CPU, "JAX_NUM_CPU_DEVICES": "4"}
 
 
@@ -39,11 +38,16 @@ def tiny_request(**settings):
     return config
 
 
+@pytest.fixture(autouse=True)
+def small_backbones(monkeypatch):
+    tiny.shrink_backbones(monkeypatch)
+
+
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
     workdir = tmp_path_factory.mktemp("run")
     saving = flags({"train.checkpoint_every": 4, "train.keep_checkpoints": 3})
-    done = cli(*TINY, *saving, f"--workdir={workdir}", "--json", "--profile", env=ON_CPU)
+    done = cli(SHRUNKEN, *saving, f"--workdir={workdir}", "--json", "--profile", env=ON_CPU)
     assert json.loads(done.stdout) == read_json(workdir / "eval.json")
     assert re.search(r"(?s)1 x cpu, float32.*Compiled in.*Results are in", done.stderr)
     return workdir
@@ -93,7 +97,7 @@ def test_the_profile_holds_three_steps(finished):
 
 
 def test_four_devices_score_like_one(copy):
-    options = f"--workdir={copy}", f"--output={copy}/4", "--json", "--profile"
+    options = SHRUNKEN, f"--workdir={copy}", f"--output={copy}/4", "--json", "--profile"
     report = json.loads(cli("eval", *options, env=ON_FOUR).stdout)
     assert "batch" in traced(copy / "4")
     assert report["AR100"] == pytest.approx(read_json(copy / "eval.json")["AR100"], abs=1e-3)
@@ -115,7 +119,9 @@ def test_four_devices_give_the_losses_of_one_and_gather_no_activations(record_pr
 
 
 def test_a_batch_that_does_not_divide(tmp_path):
-    done = cli(*TINY, "--config.train.batch_size=6", f"--workdir={tmp_path}", status=2, env=ON_FOUR)
+    done = cli(
+        SHRUNKEN, "--config.train.batch_size=6", f"--workdir={tmp_path}", status=2, env=ON_FOUR
+    )
     assert "Set it to 4 or 8" in done.stderr
 
 
@@ -195,17 +201,18 @@ def test_nan_batches_leave_the_state_as_it_was_and_then_stop_the_run(copy, monke
     assert [line["skipped_steps"] for line in read_metrics(copy)[16:]] == [1] * 8
     np.testing.assert_equal(checkpoint(copy, 24), checkpoint(copy, 16))
 
-    assert main([*TINY, f"--workdir={copy}/fresh"]) == 1
+    assert main([SHRUNKEN, f"--workdir={copy}/fresh"]) == 1
     assert "Stopped at step 10: box_loss was not finite" in capsys.readouterr().err
 
 
-def test_the_papers_voc_run_ends_in_files_for_the_server(tmp_path):
+def test_the_papers_voc_run_ends_in_files_for_the_server(tmp_path, capsys):
     small = {**tiny.SETTINGS, "model.backbone": "efficientnet_b0", "model.pretrained": False}
     small |= {"data.source": write_devkit(tmp_path / "VOCdevkit"), "data.image_size": "128,160"}
     small |= {"train.steps": 2, "train.ema_decay": 0, "train.precision": "bfloat16"}
-    done = cli("--config=mrfpn_d1_voc", *flags(small), f"--workdir={tmp_path}/run")
-    assert "AdamW does much better" in done.stderr
-    assert "no score. Send voc_results.tar.gz" in done.stdout
+    assert main(["--config=mrfpn_d1_voc", *flags(small), f"--workdir={tmp_path}/run"]) == 0
+    said = capsys.readouterr()
+    assert "AdamW does much better" in said.err
+    assert "no score. Send voc_results.tar.gz" in said.out
     report = read_json(tmp_path / "run/eval.json")
     assert (report["AP"], report["images"], report["weights"]) == (None, 2, "model")
     assert [line["skipped_steps"] for line in read_metrics(tmp_path / "run")] == [0, 0]

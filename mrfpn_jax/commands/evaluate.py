@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,7 +14,6 @@ from ml_collections import ConfigDict
 
 from mrfpn_jax.config.derived import detections_for
 from mrfpn_jax.config.keys import flatten, override
-from mrfpn_jax.config.validation import validated
 from mrfpn_jax.console import say
 from mrfpn_jax.data.audit import fit
 from mrfpn_jax.data.audit.holdout import hold_out
@@ -28,10 +28,12 @@ from mrfpn_jax.files import AnyPath, storage_errors, storage_path
 from mrfpn_jax.hosts.group import Hosts
 from mrfpn_jax.hosts.joining import joined
 from mrfpn_jax.runs import FREE_KEYS, Run, Workdir, shared_facts
-from mrfpn_jax.weights.names import weights_name
+from mrfpn_jax.trained.opening import adjusted, is_run, open_for_use, require_same_neck
 
 if TYPE_CHECKING:
     from mrfpn_jax.evaluation.evaluator import Evaluator
+
+_WHICH_DATA = ("source", "images", "tfds_dir", "eval_split", "holdout", "voc_recipe")
 
 
 def evaluate(
@@ -42,27 +44,16 @@ def evaluate(
     trained_with: ConfigDict | None,
     profile: bool,
 ) -> dict[str, Any]:
-    workdir = Workdir(path)
-    run = workdir.read()
-    config = copy.deepcopy(run.config)
-    if trained_with:
-        config.model.neck.module = trained_with.model.neck.module
-    override(config, overrides)
-    if "data.source" in overrides and "data.images" not in overrides:
-        config.data.images = None  # they are those of the run's own data
-    config = validated(config)
-    config.model.pretrained = weights_name(config.model)
-    for key in overrides.keys() - FREE_KEYS:
-        if not key.startswith(("data.", "eval.")) and config[key] != run.config[key]:
-            raise UserError(
-                f"{key} is fixed by the run, at {run.config[key]}. "
-                "eval can change data.*, eval.* and train.precision."
-            )
     folder = storage_path(output, "--output") if output else None
-    if folder and (folder / workdir.config_file.name).exists():
+    if folder and Workdir(folder).holds_run():
         raise UserError(
             f"{output} holds a run, whose results would be overwritten. Pick another --output."
         )
+    if not is_run(path):
+        return _evaluate_file(path, overrides, checkpoint, folder, trained_with, profile)
+    workdir = Workdir(path)
+    run = workdir.read()
+    config = adjusted(run.config, overrides, trained_with)
     with joined(config.train.stall_seconds) as hosts:
         with hosts.together():
             split, seen = _audited_split(workdir, run, config, overrides)
@@ -70,7 +61,8 @@ def evaluate(
             from mrfpn_jax.profiling import trace_folder
             from mrfpn_jax.training.checkpoints import read_chosen
 
-            evaluator, shapes = _evaluator(workdir, run, config, split, hosts)
+            require_same_neck(config, run.neck_probe)
+            evaluator, shapes = _evaluator(config, len(run.classes), split, hosts)
         if hosts.count > 1:
             hosts.require_same(shared_facts(config, {"eval": split}))
         weights = "ema" if config.train.ema_decay else "model"
@@ -93,6 +85,48 @@ def evaluate(
         return hosts.on_lead(score_and_write)
 
 
+def _evaluate_file(
+    path: str | os.PathLike[str],
+    overrides: Mapping[str, Any],
+    checkpoint: str,
+    folder: AnyPath | None,
+    trained_with: ConfigDict | None,
+    profile: bool,
+) -> dict[str, Any]:
+    """An export or a peer's checkpoint, which has no data of its own."""
+    if not (trained_with or "data.source" in overrides):
+        raise UserError(f"{path} does not say what to score it on. Add --config.data.source=DATA.")
+    if trained_with:
+        given = {f"data.{key}": trained_with.data[key] for key in _WHICH_DATA}
+        overrides = {**given, **overrides}
+    folder = folder or storage_path(Path("evaluations", Path(path).stem), "--output")
+    model = open_for_use(path, checkpoint, overrides, trained_with)
+    config, catalog = model.config, Catalog.of(model.config.data)
+    split = _usual_split(catalog, config.data, config.data.eval_split)
+    split = for_classes(split, model.classes, None)
+    if "eval.max_detections" not in overrides:
+        needed = detections_for(split.objects.most_in_an_image())
+        config.eval.max_detections = max(config.eval.max_detections, needed)
+    tell(_findings(split, [], len(model.classes), config.eval.max_detections))
+    from mrfpn_jax.profiling import trace_folder
+
+    evaluator, _ = _evaluator(config, len(model.classes), split, Hosts())
+    results, readable = evaluator.detect(model.variables, trace_folder(folder) if profile else None)
+    report = evaluator.score(results, readable, model.step, model.weights)
+    with storage_errors(folder):
+        evaluator.write(results, report, folder)
+    say(f"Results are in {folder}")
+    return report
+
+
+def own_split(workdir: Workdir, run: Run, moved: Mapping[str, Any]) -> Split:
+    """The one that the run was evaluated on. `moved` says where its data lies now."""
+    config = copy.deepcopy(run.config)
+    override(config, moved)
+    split = _load_split(config, run, {}, read_rosters(workdir.roster_file)[1])
+    return for_classes(split, run.classes, run.class_ids)
+
+
 def _audited_split(
     workdir: Workdir, run: Run, config: ConfigDict, overrides: Mapping[str, Any]
 ) -> tuple[Split, list[int]]:
@@ -108,10 +142,9 @@ def _audited_split(
 
 
 def _evaluator(
-    workdir: Workdir, run: Run, config: ConfigDict, split: Split, hosts: Hosts
+    config: ConfigDict, class_count: int, split: Split, hosts: Hosts
 ) -> tuple["Evaluator", Any]:
     """With the shapes of its variables."""
-    from mrfpn_jax.commands.neck_probe import probe_neck
     from mrfpn_jax.devices import Devices
     from mrfpn_jax.evaluation.evaluator import Evaluator
     from mrfpn_jax.models.build import build_detector
@@ -119,10 +152,8 @@ def _evaluator(
 
     devices = Devices(config.train.precision)
     say(f"Devices: {devices}")
-    if changes := run.neck_differences(probe_neck(config)):
-        raise UserError(f"{workdir.path} was trained with another neck:\n  {changes[0]}")
     detector = build_detector(config, devices.dtype)
-    evaluator = Evaluator(detector, len(run.classes), split, config, devices, hosts)
+    evaluator = Evaluator(detector, class_count, split, config, devices, hosts)
     return evaluator, variable_shapes(detector)
 
 
@@ -156,6 +187,10 @@ def _load_split(
     # Other data keeps the run's split only if that was chosen by hand, and exists there.
     if is_other_data and "data.eval_split" not in overrides:
         name = name if "data.eval_split" not in run.derived and catalog.has(name) else None
+    return _usual_split(catalog, data, name)
+
+
+def _usual_split(catalog: Catalog, data: ConfigDict, name: str | None) -> Split:
     if is_holdout(catalog, name):
         whole = catalog.load(catalog.usual.to_train_on(data.voc_recipe)[0])
         return hold_out(whole, data.holdout)[1]
@@ -173,6 +208,9 @@ def _default_folder(
         return hashlib.sha256(text.encode()).hexdigest()[:8]
 
     this = identity(config, split.fingerprint())
-    if step == config.train.steps and this == identity(run.config, run.fingerprints["eval"]):
+    stopped_at = workdir.last_report().get("step") if config.train.patience else None
+    if step in (config.train.steps, stopped_at) and this == identity(
+        run.config, run.fingerprints["eval"]
+    ):
         return workdir.path
     return workdir.path / "evaluations" / f"step{step}-{this}"

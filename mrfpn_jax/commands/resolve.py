@@ -27,6 +27,9 @@ from mrfpn_jax.data.sources import tfds
 from mrfpn_jax.data.sources.formats import absolute_names
 from mrfpn_jax.errors import UserError
 from mrfpn_jax.runs import FREE_KEYS, Run, Workdir
+from mrfpn_jax.trained.model import Trained
+from mrfpn_jax.trained.opening import source_name
+from mrfpn_jax.trained.transfer import inherit_conventions
 from mrfpn_jax.weights.names import weights_name
 
 _OBJECT_PADDING_STEP = 8
@@ -80,9 +83,17 @@ def partition_findings(splits: Partition, config: ConfigDict) -> list[Finding]:
 
 
 def resolve_run(
-    config: ConfigDict, data: RunData, workdir: Workdir, stored: Run | None, extend: bool = False
+    config: ConfigDict,
+    data: RunData,
+    workdir: Workdir,
+    stored: Run | None,
+    extend: bool = False,
+    source: Trained | None = None,
 ) -> Run:
-    """The run that `config` asks for. Refuses if `workdir` holds another."""
+    """The run that `config` asks for. Refuses if `workdir` holds another.
+
+    `source` is what `model.init_from` names, for a run that has not started.
+    """
     # These import JAX.
     from mrfpn_jax.commands.neck_probe import probe_neck
     from mrfpn_jax.weights import timm
@@ -95,6 +106,11 @@ def resolve_run(
     if config.data.tfds_dir:
         config.data.tfds_dir = str(tfds.data_folder(config.data.tfds_dir))
     config.model.pretrained = weights_name(config.model)
+
+    if config.model.init_from:
+        config.model.init_from = source_name(config.model.init_from)
+        if origin := source or stored:
+            inherit_conventions(config, origin.config)
 
     most_objects = train.objects.most_in_an_image()
     from_data = {
@@ -129,7 +145,7 @@ def resolve_run(
             config,
             {key: stored.config[key] for key in timm.default_conventions(config.model.backbone)},
         )
-    else:
+    elif not source:
         fill_unset(config, timm.conventions(config.model))
 
     class_ids = tuple(train.class_ids or ())

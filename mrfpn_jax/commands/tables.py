@@ -3,6 +3,7 @@
 from typing import Any
 
 from mrfpn_jax.console import printable
+from mrfpn_jax.errors import some_of
 
 
 def _figure(value: float | None) -> str:
@@ -11,7 +12,7 @@ def _figure(value: float | None) -> str:
 
 def evaluation_table(report: dict[str, Any]) -> str:
     about = f"{printable(report['split'])}: {report['images']:,} images"
-    if "step" in report:
+    if report.get("step") is not None:
         about += f", step {report['step']:,}, {report['weights']} weights"
     if report.get("training_images"):
         about += f"; {report['training_images']:,} of the images were trained on"
@@ -25,6 +26,9 @@ def evaluation_table(report: dict[str, Any]) -> str:
             lines.append("  ".join(f"{name} {_figure(value)}" for name, value in shown.items()))
     if "voc_mAP" in report:
         lines.append(f"mAP {_figure(report['voc_mAP'])} ({report['voc_protocol']})")
+    if report.get("threshold"):
+        best = (f"{key} {_figure(report[key])}" for key in ("F1", "precision", "recall"))
+        lines.append(f"At the best threshold, {report['threshold']:.3f}: {'  '.join(best)}")
     titles = {"AP": "per_class", "mask AP": "mask_per_class", "VOC AP": "voc_per_class"}
     columns = {title: report[key] for title, key in titles.items() if key in report}
     rows = [
@@ -33,6 +37,25 @@ def evaluation_table(report: dict[str, Any]) -> str:
         if value is not None
     ]
     return "\n".join([*lines, "", *_aligned([["class", *columns], *rows])] if rows else lines)
+
+
+def prediction_table(report: dict[str, Any]) -> str:
+    lines = [
+        f"{report['detections']:,} detections in {report['images']:,} images, "
+        f"at a threshold of {report['threshold']:.3g}"
+    ]
+    if unreadable := report["unreadable"]:
+        lines.append(f"Could not read {some_of(map(printable, unreadable))}")
+    return "\n".join([*lines, f"Results are in {report['output']}"])
+
+
+def export_table(report: dict[str, Any]) -> str:
+    return "\n".join(
+        f"Wrote {file}\n  {check['compared'] - check['unmatched']} of {check['compared']} "
+        f"detections equal the model's, to {check['box_error']:.2g} pixels and "
+        f"{check['score_error']:.2g} in score"
+        for file, check in report["files"].items()
+    )
 
 
 def audit_table(report: dict[str, Any]) -> str:

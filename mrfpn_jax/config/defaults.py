@@ -63,6 +63,8 @@ def efficientdet(size: int) -> ConfigDict:
         "model": {
             "backbone": backbone,
             "pretrained": pretrained,
+            "init_from": placeholder(object),
+            "freeze": "none",
             "num_classes": placeholder(int),
             "padding": placeholder(str),
             "pixel_mean": placeholder(tuple),
@@ -130,6 +132,7 @@ def efficientdet(size: int) -> ConfigDict:
             "clip_norm": 10.0,
             "ema_decay": placeholder(float),
             "precision": "auto",
+            "patience": placeholder(int),
             "log_every": 20,
             "checkpoint_every": placeholder(int),
             "checkpoint_seconds": 300,

@@ -10,15 +10,17 @@ from mrfpn_jax.errors import UserError, did_you_mean
 
 _WORDS = {"none": None, "true": True, "false": False}
 # Keys that hold a name or a path, though their type is open.
-PATH_KEYS = {"data.source", "data.images", "data.tfds_dir", "model.pretrained"}
+PATH_KEYS = {"data.source", "data.images", "data.tfds_dir", "model.pretrained", "model.init_from"}
 _KINDS = {int: "a whole number", float: "a number", bool: "True or False", tuple: "a list like 1,2"}
 
 
-def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(
+    config: ConfigDict | Mapping[str, Any], prefix: str = "", separator: str = "."
+) -> dict[str, Any]:
     flat = {}
     for name, value in config.items():
         if isinstance(value, ConfigDict | Mapping):
-            flat.update(flatten(value, f"{prefix}{name}."))
+            flat.update(flatten(value, f"{prefix}{name}{separator}", separator))
         else:
             flat[prefix + name] = as_tuples(value)
     return flat

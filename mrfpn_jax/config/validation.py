@@ -28,6 +28,7 @@ from mrfpn_jax.errors import UserError, some_of
 _CHOICES = {
     "data.voc_recipe": ("07+12", "07++12"),
     "model.backbone": tuple(BACKBONES),
+    "model.freeze": ("none", "backbone", "neck", "backbone+neck"),
     "model.padding": ("same", "symmetric"),
     "model.neck.skip": ("same", "coarser", "finer"),
     "model.neck.fusion": ("weighted", "sum"),
@@ -73,7 +74,7 @@ _RULES: tuple[tuple[str, Callable[[Any], bool], str], ...] = (
         "model.head.anchor_octaves train.batch_size train.epochs train.steps train.learning_rate "
         "train.log_every train.checkpoint_every train.keep_checkpoints eval.batch_size "
         "eval.max_detections train.accumulate train.sgd_rate_at_16 eval.proposals "
-        "model.head.train_proposals train.checkpoint_seconds train.devices",
+        "model.head.train_proposals train.checkpoint_seconds train.devices train.patience",
     ),
     ("from 10 to 86400", lambda value: 10 <= value <= 86_400, "train.stall_seconds"),
     (
@@ -109,6 +110,11 @@ _RULES: tuple[tuple[str, Callable[[Any], bool], str], ...] = (
         "model.neck.attention_groups",
     ),
     ("set by mrfpn_jax.use_neck", lambda value: isinstance(value, type), "model.neck.module"),
+    (
+        "a run, a file or an id",
+        lambda value: isinstance(value, str) and value != "",
+        "model.init_from",
+    ),
     ("a folder", lambda value: isinstance(value, str | tuple), "data.images"),
     ("from 0 to 2**32 - 1", lambda value: 0 <= value < 2**32, "seed"),
     (
@@ -190,6 +196,18 @@ def _check_combinations(config: ConfigDict) -> None:
         (
             train.batch_size % train.accumulate,
             f"train.accumulate={train.accumulate} must divide train.batch_size={train.batch_size}.",
+        ),
+        (
+            train.patience and config.eval.every == 0,
+            "train.patience counts evaluations, so eval.every cannot be 0.",
+        ),
+        (
+            "backbone" in model.freeze and not (model.pretrained or model.init_from),
+            "model.freeze would keep a random backbone. Set model.pretrained or model.init_from.",
+        ),
+        (
+            "neck" in model.freeze and not model.init_from,
+            "model.freeze would keep a random neck. Set model.init_from.",
         ),
         (
             is_fpn and (neck.cam or neck.skip != "same"),

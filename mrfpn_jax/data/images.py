@@ -102,6 +102,11 @@ def decode(contents: bytes, shrink: float = 1.0) -> tuple[np.ndarray, tuple[int,
     return turn_pixels(pixels, header.orientation), (height, width)
 
 
+def upright_pixels(image: Image.Image) -> np.ndarray:
+    """Of an image that the caller opened."""
+    return turn_pixels(_as_shown(image), _header(image).orientation)
+
+
 def _decode_jpeg(contents: bytes, header: Header, shrink: float) -> np.ndarray:
     # libjpeg's fast scales are a half, a quarter and an eighth.
     factor = 2 ** min(int(math.log2(max(shrink, 1))), 3)

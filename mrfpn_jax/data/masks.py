@@ -107,6 +107,15 @@ def from_window(pixels: np.ndarray, top: int, left: int, size: Sequence[int]) ->
     return {"size": [height, width], "counts": text if isinstance(text, str) else text.decode()}
 
 
+def union(first: Rle, second: Rle) -> Rle:
+    both = rle_ops.merge([first, second])
+    counts = both["counts"]
+    return {
+        "size": both["size"],
+        "counts": counts.decode() if isinstance(counts, bytes) else counts,
+    }
+
+
 def area(rle: Rle) -> float:
     return float(rle_ops.area(rle))
 

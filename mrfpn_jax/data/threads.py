@@ -1,9 +1,10 @@
-"""One piece of work for each of many files."""
+"""One piece of work for each of many files, in threads."""
 
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from mrfpn_jax.console import progress
@@ -33,3 +34,15 @@ def in_threads(task: str, work: Callable[[Any], T], items: Sequence[Any]) -> lis
                 yield from pool.map(work, rest[start : start + _FILES_AHEAD])
 
     return list(progress(results(), total=len(items), desc=task, unit="file", delay=2, leave=False))
+
+
+def in_order(work: Callable[[Any], T], items: Iterable[Any], ahead: int) -> Iterator[T]:
+    """`map`, with at most `ahead` items begun and not yet taken."""
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, ahead)) as pool:
+        begun: deque[Future[T]] = deque()
+        for item in items:
+            begun.append(pool.submit(work, item))
+            if len(begun) > ahead:
+                yield begun.popleft().result()
+        while begun:
+            yield begun.popleft().result()

@@ -20,9 +20,11 @@ from mrfpn_jax.data.orientation import INVERSE, turn_boxes, turn_pixels, turn_si
 from mrfpn_jax.data.records import Split
 from mrfpn_jax.devices import BATCH_AXIS, Devices
 from mrfpn_jax.evaluation.coco import METRICS
+from mrfpn_jax.evaluation.operating_point import best_f1
 from mrfpn_jax.evaluation.pasting import pasted
-from mrfpn_jax.evaluation.results import Results, coco_results, joined, write_voc_submission
+from mrfpn_jax.evaluation.results import Results, coco_results, joined, on_grid
 from mrfpn_jax.evaluation.scores import scores
+from mrfpn_jax.evaluation.submissions import submission_file, write_submission
 from mrfpn_jax.files import AnyPath, write_atomically, write_json
 from mrfpn_jax.hardware import explaining_lack_of_memory
 from mrfpn_jax.hosts.group import Hosts
@@ -31,10 +33,6 @@ from mrfpn_jax.profiling import profiled
 from mrfpn_jax.runs import DETECTIONS_FILE, EVAL_FILE
 from mrfpn_jax.structures import Detections, Tensor, Tree
 
-SUBMISSION_FILE = "voc_results.tar.gz"
-# Boxes are rounded to this many steps a pixel, which JSON holds exactly: what we score is
-# what we write.
-_PIXEL_STEPS = 128
 _HEADLINES = {
     "boxes": ("AP", "AP50"),
     "masks": ("mask_AP", "AP", "AP50"),
@@ -142,15 +140,20 @@ class Evaluator:
         turns = self.split.turns[image]
         upright, back = turn_sizes(labelled, turns), INVERSE[turns]
         boxes = found.boxes[kept] * np.tile((upright / sizes[rows])[:, ::-1], 2)
-        boxes = np.round(turn_boxes(boxes, upright, back) * _PIXEL_STEPS) / _PIXEL_STEPS
-        columns = [image, boxes, found.scores[kept].astype(float).round(7), found.labels[kept]]
+        boxes, found_scores = on_grid(turn_boxes(boxes, upright, back), found.scores[kept])
+        columns = [image, boxes, found_scores, found.labels[kept]]
         if found.masks is not None:
             masks = map(pasted, map(turn_pixels, found.masks[kept], back), boxes, labelled)
             columns.append(np.array(list(masks), object))
         return Results(*columns)
 
     def score(
-        self, results: Results, readable: np.ndarray, step: int, weights: str, trained_on: int = 0
+        self,
+        results: Results,
+        readable: np.ndarray,
+        step: int | None,
+        weights: str,
+        trained_on: int = 0,
     ) -> dict[str, Any]:
         """The contents of `eval.json`. `trained_on` counts the images that the model has seen."""
         split = self._truth.keeping(readable)
@@ -166,14 +169,15 @@ class Evaluator:
             "labelled": split.labelled,
         }
         if not split.labelled:
-            can_submit = split.voc_year and not self._as_proposals
-            submission = {"submission": SUBMISSION_FILE} if can_submit else {}
+            file = None if self._as_proposals else submission_file(split)
+            submission = {"submission": file} if file else {}
             return {**report, **dict.fromkeys(METRICS), "per_class": {}, **submission}
-        return report | scores(results, split, self._config.eval, self._as_proposals)
+        report |= scores(results, split, self._config.eval, self._as_proposals)
+        return report | best_f1(results, split.objects, by_class=not self._as_proposals)
 
     def write(self, results: Results, report: dict[str, Any], folder: AnyPath) -> None:
         split = replace(self.split, class_ids=(1,)) if self._as_proposals else self.split
         write_atomically(folder / DETECTIONS_FILE, *coco_results(results, split))
         if "submission" in report:
-            write_voc_submission(results, self.split, folder / SUBMISSION_FILE)
+            write_submission(results, self.split, folder)
         write_json(folder / EVAL_FILE, report)

@@ -1,18 +1,15 @@
 """A split's detections, and the files that they are written as."""
 
-import io
 import json
-import tarfile
 from collections.abc import Iterator
 from typing import Any, NamedTuple
-from urllib.parse import quote
 
 import numpy as np
 
 from mrfpn_jax.data.records import Split
-from mrfpn_jax.files import AnyPath, write_atomically
 
 _RESULTS_AT_A_TIME = 50_000
+_PIXEL_STEPS = 128
 
 
 class Results(NamedTuple):
@@ -31,6 +28,11 @@ class Results(NamedTuple):
 def joined(parts: list[Results]) -> Results:
     columns = (column for column in zip(*parts, strict=True) if column[0] is not None)
     return Results(*map(np.concatenate, columns))
+
+
+def on_grid(boxes: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Rounded to what JSON holds exactly: what we score is what we write."""
+    return np.round(boxes * _PIXEL_STEPS) / _PIXEL_STEPS, scores.astype(float).round(7)
 
 
 def to_xywh(boxes: np.ndarray) -> np.ndarray:
@@ -57,24 +59,3 @@ def coco_results(results: Results, split: Split) -> Iterator[bytes]:
         rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
         yield (b", " if start else b"") + json.dumps(rows, allow_nan=False).encode()[1:-1]
     yield b"]\n"
-
-
-def write_voc_submission(results: Results, split: Split, path: AnyPath) -> None:
-    """The archive that the VOC server takes. comp4 is its track for ImageNet-trained models."""
-    contents = io.BytesIO()
-    with tarfile.open(fileobj=contents, mode="w:gz") as archive:
-        for label, name in enumerate(split.classes):
-            found = results.where(results.labels == label)
-            inclusive = found.boxes + (1, 1, 0, 0)
-            text = "".join(
-                f"{split.image_ids[image]} {score:.6f} {x0:.2f} {y0:.2f} {x1:.2f} {y1:.2f}\n"
-                for image, score, (x0, y0, x1, y1) in zip(
-                    found.image, found.scores, inclusive, strict=True
-                )
-            ).encode()
-            # A class name must not become a path.
-            stem = f"comp4_det_{split.name.rpartition('/')[2]}_{quote(name, safe='')}"
-            entry = tarfile.TarInfo(f"results/VOC{split.voc_year}/Main/{stem}.txt")
-            entry.size = len(text)
-            archive.addfile(entry, io.BytesIO(text))
-    write_atomically(path, contents.getvalue())

@@ -34,9 +34,11 @@ class _Wrapped(msgspec.Struct):
 
 
 def read_detections(file: str) -> list[Detection]:
-    found = decode_json(
-        file, contents_of(file), list[Detection] | _Wrapped, "a list of COCO results"
-    )
+    return parse_detections(file, contents_of(file))
+
+
+def parse_detections(file: str, contents: Any) -> list[Detection]:
+    found = decode_json(file, contents, list[Detection] | _Wrapped, "a list of COCO results")
     return found.annotations if isinstance(found, _Wrapped) else found
 
 

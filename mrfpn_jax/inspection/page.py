@@ -1,16 +1,15 @@
-"""The report as one HTML page, with no script and nothing to fetch."""
+"""The audit as one HTML page."""
 
-import base64
 import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jinja2
 import numpy as np
 
 from mrfpn_jax.data.findings import Group
 from mrfpn_jax.files import common_folder
-from mrfpn_jax.inspection.pictures import Picture, Thumbnails, class_colour
+from mrfpn_jax.inspection.pictures import Picture, Thumbnails
+from mrfpn_jax.pages import render_page
 
 _WITH_PICTURES, _LISTED = 6, 200
 _BINS_IN_AN_OCTAVE = 3
@@ -39,20 +38,6 @@ def render(
     bins: Sequence[Bin],
     batches: Sequence[Sequence[Picture]],
 ) -> bytes:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("mrfpn_jax.inspection", "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {
-        "count": "{:,}".format,
-        "total": lambda counts: sum(counts.values()),
-        "rgb": lambda colour: "rgb({},{},{})".format(*colour),
-        "class_colour": class_colour,
-        "data_url": lambda p: "data:image/jpeg;base64," + base64.b64encode(p.jpeg()).decode(),
-    }
     examples = [
         [
             (finding, pictures)
@@ -63,7 +48,8 @@ def render(
     ]
     # File names are listed without the folder that all of them share.
     folder = common_folder(f"{name}/" if os.path.isdir(name) else name for name in report["source"])
-    page = environment.get_template("page.html").render(
+    return render_page(
+        "audit.html",
         report=report,
         groups=zip(groups, examples, strict=True),
         listed=_LISTED,
@@ -71,4 +57,3 @@ def render(
         bins=bins,
         batches=batches,
     )
-    return page.encode(errors="backslashreplace")

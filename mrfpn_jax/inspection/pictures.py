@@ -1,6 +1,5 @@
 """The pictures in the report."""
 
-import colorsys
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,12 +17,12 @@ from mrfpn_jax.data.loader import TrainingImages
 from mrfpn_jax.data.orientation import turn_boxes
 from mrfpn_jax.data.plan import Plan
 from mrfpn_jax.data.records import NO_MASK, Split
+from mrfpn_jax.prediction.drawing import Colour, class_colour
 
 _THUMBNAIL_SIDE, _TILE_SIDE = 240, 384
 _BATCHES, _LARGEST_BATCH = 2, 8
 _MOST_CAPTIONS = 30
-_ALARM = (255, 0, 80)
-Colour = tuple[int, ...]
+ALARM = (255, 0, 80)
 
 
 class Caption(NamedTuple):
@@ -42,18 +41,13 @@ class Picture(NamedTuple):
         return simplejpeg.encode_jpeg(np.ascontiguousarray(self.pixels), 88)
 
 
-def class_colour(label: int) -> Colour:
-    """Steps of the golden ratio keep neighbours' hues far apart."""
-    return tuple(round(255 * v) for v in colorsys.hsv_to_rgb(0.15 + label * 0.618 % 1, 0.7, 1))
-
-
-def _shrunk(pixels: np.ndarray, side: int) -> np.ndarray:
+def shrunk(pixels: np.ndarray, side: int) -> np.ndarray:
     return cv2.resize(
         pixels, fit(pixels.shape, (side, side)).size[::-1], interpolation=cv2.INTER_AREA
     )
 
 
-def _outline(pixels: np.ndarray, box: np.ndarray, colour: Colour, margin: int = 0) -> None:
+def outline(pixels: np.ndarray, box: np.ndarray, colour: Colour, margin: int = 0) -> None:
     x0, y0, x1, y1 = (
         np.clip(box.round(), 0, np.tile(pixels.shape[1::-1], 2) - 1).astype(int).tolist()
     )
@@ -73,7 +67,7 @@ class Thumbnails:
                 pixels = decode(Path(finding.where).read_bytes(), shrink=2)[0]
             except (Unreadable, OSError):
                 return []
-            return [Picture(_shrunk(pixels, _THUMBNAIL_SIDE), os.path.basename(finding.where))]
+            return [Picture(shrunk(pixels, _THUMBNAIL_SIDE), os.path.basename(finding.where))]
         files = dict.fromkeys(
             file for file in (finding.where, finding.image) if file in self._places
         )
@@ -86,14 +80,14 @@ class Thumbnails:
             pixels = decode(split.read(position), max(size) / _THUMBNAIL_SIDE)[0]
         except (Unreadable, OSError):
             return None
-        pixels, objects = _shrunk(pixels, _THUMBNAIL_SIDE), split.objects.of_image(position)
+        pixels, objects = shrunk(pixels, _THUMBNAIL_SIDE), split.objects.of_image(position)
         boxes = np.concatenate([objects.boxes, np.reshape(box or (), (-1, 4))])
         boxes = turn_boxes(boxes, split.sizes[position], split.turns[position])
         boxes = boxes * _THUMBNAIL_SIDE / max(size)
         for label, scaled in zip(objects.labels.tolist(), boxes, strict=False):
-            _outline(pixels, scaled, class_colour(label))
+            outline(pixels, scaled, class_colour(label))
         if box:
-            _outline(pixels, boxes[-1], _ALARM, margin=3)
+            outline(pixels, boxes[-1], ALARM, margin=3)
         return Picture(pixels, os.path.basename(file))
 
 
@@ -110,9 +104,9 @@ def augmented_batches(split: Split, config: ConfigDict) -> list[list[Picture]]:
         for row in np.flatnonzero(objects.masks != NO_MASK)[:200].tolist():
             mask = images.mask(draw, augmented, row)
             pixels[mask] = 0.65 * pixels[mask] + 0.35 * np.array(colours[row])
-        pixels, captions = _shrunk(pixels, _TILE_SIDE), []
+        pixels, captions = shrunk(pixels, _TILE_SIDE), []
         for box, label, colour in zip(objects.boxes, objects.labels, colours, strict=True):
-            _outline(pixels, box * _TILE_SIDE / max(draw.canvas.shape), colour)
+            outline(pixels, box * _TILE_SIDE / max(draw.canvas.shape), colour)
             left, top = 100 * box[:2] / draw.canvas.shape[::-1]
             captions.append(Caption(split.classes[label], left, top, colour))
         # In a crowd, one caption for each class says enough.

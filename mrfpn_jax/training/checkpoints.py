@@ -6,8 +6,8 @@ so one host reads and writes it alone.
 """
 
 import json
-from collections.abc import Collection, Mapping
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import jax
@@ -29,8 +29,8 @@ _MANIFEST, _RETIRED_MANIFEST, _LOG = "checkpoint.json", "damaged.json", "metrics
 class Checkpoint(NamedTuple):
     step: int
     parts: dict[str, Tree]  # of a named `State`, on the host
-    log: bytes = b""  # metrics.jsonl as it stood, since that file may lag behind or run ahead
-    score: float | None = None
+    log: bytes | None  # metrics.jsonl as it stood, since that file may lag behind or run ahead
+    score: float | None = None  # the best has this, and no log
 
 
 class DamagedError(UserError):
@@ -38,7 +38,7 @@ class DamagedError(UserError):
 
 
 def _digests(checkpoint: Checkpoint) -> dict[str, str]:
-    digests = {_LOG: xxhash.xxh3_64_hexdigest(checkpoint.log)}
+    digests = {} if checkpoint.log is None else {_LOG: xxhash.xxh3_64_hexdigest(checkpoint.log)}
     for part, tree in checkpoint.parts.items():
         digest = xxhash.xxh3_64()
         for leaf in jax.tree.leaves(tree):
@@ -49,13 +49,38 @@ def _digests(checkpoint: Checkpoint) -> dict[str, str]:
 
 def write(folder: epath.Path, checkpoint: Checkpoint) -> None:
     path = folder / str(checkpoint.step)
-    manifest = {"step": checkpoint.step, "score": checkpoint.score, "digests": _digests(checkpoint)}
-    _remove(path)
-    try:
+    manifest = {"step": checkpoint.step, "digests": _digests(checkpoint)}
+    with _replacing(path):
         for part, tree in checkpoint.parts.items():
             save_tree(path / part, tree)
-        write_atomically(path / _LOG, checkpoint.log)
+        write_atomically(path / _LOG, checkpoint.log or b"")
         write_json(path / _MANIFEST, {"format_version": FORMAT_VERSION, **manifest})
+
+
+def copy_as_best(folder: epath.Path, step: int, parts: Collection[str], score: float) -> None:
+    """Copying its files is many times as fast as Orbax's writing."""
+    source, path = folder / str(step), folder / BEST / str(step)
+    manifest = json.loads((source / _MANIFEST).read_bytes())
+    digests = {part: manifest["digests"][part] for part in parts}
+    with _replacing(path):
+        for part in parts:
+            _copy(source / part, path / part)
+        write_json(path / _MANIFEST, manifest | {"score": score, "digests": digests})
+
+
+def _copy(source: epath.Path, path: epath.Path) -> None:
+    for child in children(source):
+        if child.is_dir():
+            _copy(child, path / child.name)
+        else:
+            write_atomically(path / child.name, child.read_bytes())
+
+
+@contextmanager
+def _replacing(path: epath.Path) -> Iterator[None]:
+    _remove(path)
+    try:
+        yield
     except Exception:
         with suppress(Exception):  # it may be what fills the disk
             _remove(path)
@@ -63,13 +88,14 @@ def write(folder: epath.Path, checkpoint: Checkpoint) -> None:
 
 
 def read(folder: epath.Path, step: int, like: Mapping[str, Tree]) -> Checkpoint:
-    """The parts that `like` gives the shapes of."""
+    """The parts that `like` names. One with no shapes comes as nested dicts."""
     path = folder / str(step)
     try:
         manifest: dict[str, Any] = json.loads((path / _MANIFEST).read_bytes())
         require_known_format(manifest["format_version"], path)
         parts = {part: restore_tree(path / part, shapes) for part, shapes in like.items()}
-        checkpoint = Checkpoint(step, parts, (path / _LOG).read_bytes(), manifest["score"])
+        log = None if "score" in manifest else (path / _LOG).read_bytes()
+        checkpoint = Checkpoint(step, parts, log, manifest.get("score"))
         if _digests(checkpoint).items() - manifest["digests"].items():
             raise ValueError("its contents are not those that were saved")
     except (UserError, MemoryError):

@@ -10,7 +10,7 @@ import numpy as np
 
 from mrfpn_jax.console import say
 from mrfpn_jax.errors import DivergedError
-from mrfpn_jax.files import AnyPath, in_bucket, write_atomically
+from mrfpn_jax.files import AnyPath, GrowingFile
 from mrfpn_jax.training.step import Metrics
 
 _SKIPS_BEFORE_STOPPING = 10
@@ -21,23 +21,10 @@ class MetricsLog:
 
     def __init__(self, path: AnyPath, logged: bytes, steps: int, batch_size: int) -> None:
         """`logged` holds the lines up to the step that the run starts from."""
-        self._path, self._batch_size = path, batch_size
+        self.file, self._batch_size = GrowingFile(path, logged), batch_size
         self._skip_limit, self._skipped_in_a_row = min(_SKIPS_BEFORE_STOPPING, steps), 0
         self._pending: list[Metrics] = []
-        self._text = bytearray(logged)
         self.restart_clock()
-
-    @property
-    def text(self) -> bytes:
-        return bytes(self._text)
-
-    def rewrite(self) -> None:
-        write_atomically(self._path, self.text)
-
-    def publish(self) -> None:
-        """A bucket has no append, so there the file changes only now."""
-        if in_bucket(self._path):
-            self.rewrite()
 
     def restart_clock(self) -> None:
         self._since, self._waited = time.perf_counter(), 0.0
@@ -72,10 +59,7 @@ class MetricsLog:
             "skipped_steps": len(steps) - len(applied),
             "masked_images": int(sum(metrics.masked for metrics in steps)),
         }
-        self._text += (encoded := json.dumps(line).encode() + b"\n")
-        if not in_bucket(self._path):
-            with open(self._path, "ab") as file:
-                file.write(encoded)
+        self.file.append(json.dumps(line).encode() + b"\n")
         self._watch_skips(steps, step)
         self.restart_clock()
         return line

@@ -1,4 +1,4 @@
-"""One tree of host arrays to and from Orbax's format, by the lead host alone."""
+"""One tree of host arrays to and from Orbax's format, by one host alone."""
 
 import functools
 import logging
@@ -16,8 +16,6 @@ from etils import epath
 
 from mrfpn_jax.files import in_bucket
 from mrfpn_jax.structures import Tree
-
-_LEAD_ALONE = ocp.options.MultiprocessingOptions(primary_host=0, active_processes={0})
 
 
 def save_tree(path: epath.Path, tree: Tree) -> None:
@@ -41,15 +39,19 @@ def _plainly_named(path: epath.Path) -> Iterator[epath.Path]:
 
 
 def restore_tree(path: epath.Path, like: Tree) -> Tree:
-    empty = jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), like)
+    """With no `like`, it comes as nested dicts."""
     with _checkpointer() as checkpointer, _plainly_named(path) as plain:
+        like = like or checkpointer.metadata(plain).item_metadata.tree
+        empty = jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), like)
         return checkpointer.restore(plain, empty)
 
 
 def _checkpointer() -> ocp.Checkpointer:
     _hush_echoes()
-    handler = ocp.StandardCheckpointHandler(multiprocessing_options=_LEAD_ALONE)
-    return ocp.Checkpointer(handler, multiprocessing_options=_LEAD_ALONE)
+    host = jax.process_index() if jax.distributed.is_initialized() else 0
+    alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
+    handler = ocp.StandardCheckpointHandler(multiprocessing_options=alone)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)
 
 
 @functools.cache

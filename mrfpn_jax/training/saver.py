@@ -28,12 +28,14 @@ class Saver:
         self._has_read_back = False
 
     def save(self, step: int, state: State, log: bytes) -> None:
-        self._start(self._write_newest, state, Checkpoint(step, {}, log))
+        self.wait()
+        state = jax.tree.map(np.array, state)  # the next step overwrites the original
+        self._start(lambda: self._write(Checkpoint(step, named_parts(state, self._packing), log)))
 
-    def save_if_best(self, step: int, state: State, score: float) -> None:
-        """The best is for use and not for resuming, so it leaves out the optimizer."""
-        weights = state._replace(optimizer=None)
-        self._start(self._write_if_best, weights, Checkpoint(step, {}, score=score))
+    def save_if_best(self, step: int, score: float) -> None:
+        """Of a step that has been saved."""
+        self.wait()
+        self._start(lambda: self._keep_if_best(step, score))
 
     def raise_if_failed(self) -> None:
         if self._pending and self._pending.done():
@@ -48,18 +50,15 @@ class Saver:
         self._thread.shutdown()
         self.wait()
 
-    def _start(self, write: Callable[[Checkpoint], None], state: State, bare: Checkpoint) -> None:
-        self.wait()
-        state = jax.tree.map(np.array, state)  # the next step overwrites the original
-
+    def _start(self, write: Callable[[], None]) -> None:
         def run() -> None:
             with storage_errors(self._folder, Exception):
                 self._lease.require_held(look=True)
-                write(bare._replace(parts=named_parts(state, self._packing)))
+                write()
 
         self._pending = self._thread.submit(run)
 
-    def _write_newest(self, checkpoint: Checkpoint) -> None:
+    def _write(self, checkpoint: Checkpoint) -> None:
         checkpoints.write(self._folder, checkpoint)
         if not self._has_read_back:  # storage that cannot hold one must not cost the older ones
             checkpoints.read(self._folder, checkpoint.step, checkpoint.parts)
@@ -69,24 +68,23 @@ class Saver:
         kept = {*newest, *(self._train.extended_from or ())}
         checkpoints.prune(self._folder, checkpoint.step, kept)
 
-    def _write_if_best(self, checkpoint: Checkpoint) -> None:
-        folder = self._folder / BEST
+    def _keep_if_best(self, step: int, score: float) -> None:
+        """The best is for use and not for resuming, so it leaves out the optimizer."""
+        folder, parts = self._folder / BEST, ["model", *["ema"] * bool(self._train.ema_decay)]
         if self._best_score is None:
-            self._best_score = self._stored_best_score(checkpoint)
-        assert checkpoint.score is not None
-        if self._best_score is None or checkpoint.score > self._best_score:
-            checkpoints.write(folder, checkpoint)
-            self._best_score = checkpoint.score
+            self._best_score = self._stored_best_score(parts)
+        if self._best_score is None or score > self._best_score:
+            checkpoints.copy_as_best(self._folder, step, parts, score)
+            self._best_score = score
         saved = checkpoints.saved_steps(folder)
         # After a fall-back, the new best may be of an earlier step than the one that it beats.
-        best = checkpoint.step if checkpoint.step in saved else saved[-1]
-        checkpoints.prune(folder, self._train.steps + 1, {best})
+        checkpoints.prune(folder, self._train.steps + 1, {step if step in saved else saved[-1]})
 
-    def _stored_best_score(self, like: Checkpoint) -> float | None:
+    def _stored_best_score(self, parts: list[str]) -> float | None:
         folder = self._folder / BEST
         for step in reversed(checkpoints.saved_steps(folder)):
             try:
-                return checkpoints.read(folder, step, like.parts).score
+                return checkpoints.read(folder, step, dict.fromkeys(parts)).score
             except DamagedError as error:
                 say(f"Note: {error}\nThe best from here on takes its place.")
                 checkpoints.retire(folder, step)

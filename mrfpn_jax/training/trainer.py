@@ -28,9 +28,12 @@ from mrfpn_jax.models.variables import initial_variables
 from mrfpn_jax.profiling import profiled, trace_folder
 from mrfpn_jax.runs import Run, Workdir, shared_facts
 from mrfpn_jax.structures import Batch, Tree
+from mrfpn_jax.trained.model import Trained
+from mrfpn_jax.trained.transfer import transferred
 from mrfpn_jax.training import checkpoints
 from mrfpn_jax.training.compiled_step import CompiledStep
 from mrfpn_jax.training.loop import run_steps, stopped_at
+from mrfpn_jax.training.milestones import Milestones
 from mrfpn_jax.training.packing import Packing
 from mrfpn_jax.training.recorder import Recorder
 from mrfpn_jax.training.state import State, initial_state, named_parts, packed, state_shapes
@@ -63,15 +66,19 @@ class Trainer:
         self.detector = build_detector(self.config, devices.dtype)
         self.packing = Packing(self.detector)
         self._shapes = state_shapes(self.packing, self.config.train)
+        self._named_shapes = jax.eval_shape(
+            partial(named_parts, packing=self.packing), self._shapes
+        )
         self._trained_on = sum(finding.kind == "evaluated_on_training" for finding in findings)
         self.evaluator = Evaluator(
             self.detector, len(run.classes), evaluation, self.config, devices, hosts
         )
 
-    def train(self, profile: bool) -> dict[str, Any]:
-        """Returns the last evaluation."""
+    def train(self, profile: bool, source: Trained | None) -> dict[str, Any]:
+        """Returns the last evaluation. A new run takes its first weights from `source`."""
         config, workdir, hosts = self.config, self.workdir, self.hosts
-        if report := hosts.on_lead(self._report_if_finished):
+        milestones = Milestones(workdir, config, self.evaluator.headline)
+        if report := hosts.on_lead(lambda: milestones.report_if_finished(self._named_shapes)):
             say(f"This run is finished. Its results are in {workdir.path}")
             if profile:
                 say("No step is left to profile. `eval --profile` traces its prediction.")
@@ -85,9 +92,12 @@ class Trainer:
             start, recorder, first_state = 0, None, None
             with hosts.together():
                 if lease:
-                    start, recorder, first_state = self._resume(lease)
+                    start, recorder, first_state = self._resume(lease, source)
                     stack.enter_context(closing(recorder))
-            start, stops = hosts.on_lead(lambda: (start, self._evaluation_steps(start)))
+            start = hosts.on_lead(lambda: start)
+            stops = hosts.on_lead(
+                lambda: milestones.evaluation_steps(start, self.evaluator.split.labelled)
+            )
             train_step = CompiledStep(self.detector, self.packing, config, self.devices)
             rows = self.devices.own_rows(config.train.batch_size)
             with hosts.together(), _explaining_lack_of_memory():
@@ -115,38 +125,28 @@ class Trainer:
                                 train_step, state, stream, span, config, hosts, recorder
                             )
                     report, start = self._evaluate(state, stop, recorder), stop
+                    if stop < config.train.steps and hosts.on_lead(milestones.has_lost_patience):
+                        say("Stopping early. --checkpoint=best has the best weights.")
+                        break
         say(f"Results are in {workdir.path}")
         return report
 
-    def _report_if_finished(self) -> dict[str, Any] | None:
-        steps, folder = self.config.train.steps, self.workdir.checkpoints
-        if (report := self.workdir.last_report()).get("step") != steps:
-            return None
-        try:
-            # Results whose checkpoints were cleared away must not be trained over.
-            if checkpoints.saved_steps(folder):
-                checkpoints.read(folder, steps, self._named_shapes())
-        except checkpoints.DamagedError:
-            return None  # the last steps are taken again
-        return report
-
-    def _named_shapes(self) -> dict[str, Tree]:
-        return jax.eval_shape(partial(named_parts, packing=self.packing), self._shapes)
-
-    def _resume(self, lease: Lease) -> tuple[int, Recorder, Callable[[], State]]:
+    def _resume(
+        self, lease: Lease, source: Trained | None
+    ) -> tuple[int, Recorder, Callable[[], State]]:
         """The step to start from, the recorder, and what makes the state, during the compile."""
         workdir = self.workdir
         workdir.require_no_other(self.run)
         with storage_errors(workdir.path):
-            last = checkpoints.read_newest(workdir.checkpoints, self._named_shapes())
+            last = checkpoints.read_newest(workdir.checkpoints, self._named_shapes)
         size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self._shapes))
         workdir.require_room(size if last else 2 * size)
-        start, logged = (last.step, last.log) if last else (0, b"")
+        start, logged = (last.step, last.log or b"") if last else (0, b"")
         self._announce(start)
         if last:
             first_state = partial(packed, last.parts, self.packing)
         else:
-            first_state = partial(self._fresh_state, self._pretrained_backbone())
+            first_state = partial(self._fresh_state, self._backbone(source), source)
         describe = self._describe_data
         recorder = Recorder(self.run, workdir, self.packing, lease, start, logged, describe)
         return start, recorder, first_state
@@ -173,25 +173,16 @@ class Trainer:
             )
             write_rosters(workdir.roster_file, self.split, self.evaluator.split)
 
-    def _evaluation_steps(self, start: int) -> list[int]:
-        steps, every = self.config.train.steps, self.config.eval.every
-        along_the_way = (
-            range(every, steps, every) if every and self.evaluator.split.labelled else ()
-        )
-        # A run that stopped inside an evaluation takes that one again.
-        done = self.workdir.last_report().get("step")
-        return [s for s in along_the_way if s > start or s == start != done] + [steps]
-
     def _announce(self, start: int) -> None:
         train, split, evaluation = self.config.train, self.split, self.evaluator.split
-        size = self.config.data.image_size
+        size, model = self.config.data.image_size, self.config.model
         size = size if isinstance(size, str) else "{}x{}".format(*size)
         say(f"Devices: {self.devices}")
         say(
             f"Data: {len(split):,} images of {len(split.classes)} classes in {split.name}, "
             f"at {size}; evaluating on {len(evaluation):,} in {evaluation.name}"
         )
-        say(f"Backbone: {self.config.model.pretrained or 'random weights'}")
+        say(f"Backbone: {model.init_from or model.pretrained or 'random weights'}")
         say(
             f"Schedule: {train.steps:,} steps of {train.batch_size} images "
             f"({train.steps * train.batch_size / len(split):.3g} epochs), "
@@ -202,15 +193,19 @@ class Trainer:
         if start:
             say(f"Resuming from step {start:,}")
 
-    def _pretrained_backbone(self) -> Tree | None:
+    def _backbone(self, source: Trained | None) -> Tree | None:
+        if source:
+            return {collection: tree["backbone"] for collection, tree in source.variables.items()}
         if not self.config.model.pretrained:
             return None
         like = {collection: tree["backbone"] for collection, tree in self.packing.shapes.items()}
         return load_backbone(self.config.model, like)
 
-    def _fresh_state(self, backbone: Tree | None) -> State:
-        model = self.packing.pack(initial_variables(self.detector, self.config.seed, backbone))
-        return initial_state(model, self.config.train)
+    def _fresh_state(self, backbone: Tree | None, source: Trained | None) -> State:
+        variables = initial_variables(self.detector, self.config.seed, backbone)
+        if source:
+            variables = transferred(source, self.config, self.run.classes, variables)
+        return initial_state(self.packing.pack(variables), self.config.train)
 
     def _evaluate(self, state: State, step: int, recorder: Recorder | None) -> dict[str, Any]:
         weights, evaluator = "model" if state.ema is None else "ema", self.evaluator
@@ -221,7 +216,7 @@ class Trainer:
             if figures := evaluator.headline(report):
                 say(f"Step {step:,}: " + ", ".join(f"{key} {x:.3f}" for key, x in figures.items()))
             write = partial(evaluator.write, results, report, self.workdir.path)
-            recorder.after_evaluation(step, state, next(iter(figures.values()), None), write)
+            recorder.after_evaluation(report, next(iter(figures.values()), None), write)
             return report
 
         try:

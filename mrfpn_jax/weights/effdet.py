@@ -113,5 +113,21 @@ def import_effdet(checkpoint: str | os.PathLike[str], name: str) -> tuple[Config
     state = read_state_dict(Path(checkpoint))
     if _CLASS_BIAS not in state:
         raise UserError(f"{checkpoint} is not an effdet checkpoint: it lacks {_CLASS_BIAS}.")
+    return from_effdet(state, name)
+
+
+def effdet_name(state: StateDict, file: Path) -> str | None:
+    """Which of its models the tensors are of. D6 and D7 differ only in their files' names."""
+    if (kernel := state.get("class_net.predict.conv_pw.weight")) is None:
+        return None
+    sizes = [n for n in range(8) if efficientdet(n).model.neck.width == kernel.shape[1]]
+    if not sizes or "backbone.conv_stem.weight" not in state or "_ap" in file.stem:
+        raise UserError(f"Cannot import {file}: only the plain EfficientDets, D0 to D7.")
+    # Only the models from TensorFlow have biases that a norm follows.
+    prefix = "tf_" * ("fpn.resample.3.conv.conv.bias" in state)
+    return f"{prefix}efficientdet_d{sizes[-1] if 'd7' in file.stem else sizes[0]}"
+
+
+def from_effdet(state: StateDict, name: str) -> tuple[ConfigDict, Tree]:
     config = effdet_config(name, len(state[_CLASS_BIAS]) // _ANCHORS_PER_CELL)
     return config, convert_effdet(state, variable_shapes(build_detector(config)))

@@ -1,7 +1,5 @@
 """Reading PyTorch state dicts and laying their tensors out as ours."""
 
-import argparse
-import pickle
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -9,11 +7,11 @@ from typing import Any
 
 import numpy as np
 from flax.traverse_util import path_aware_map
-from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
-from mrfpn_jax.errors import UserError
+from mrfpn_jax.errors import UserError, gist
 from mrfpn_jax.structures import Tensor, Tree
+from mrfpn_jax.weights.torch_files import read_torch_file
 
 StateDict = Mapping[str, np.ndarray]
 # Patterns for one of our paths, as in "neck/lateral6/conv", each with the name it has there.
@@ -28,34 +26,16 @@ LEAF_NAMES = {
 
 
 def read_state_dict(path: Path) -> StateDict:
-    """Reads safetensors, or a PyTorch file if torch is installed. Neither runs code in the file."""
-    if path.suffix == ".safetensors":
-        try:
-            state = load_file(path)
-        except SafetensorError as error:
-            raise UserError(f"{path} is damaged ({error}). Fetch it again.") from None
-    else:
-        state = _read_torch_file(path)
+    """Reads safetensors or a PyTorch file. Neither runs code in the file."""
+    try:
+        state = load_file(path) if path.suffix == ".safetensors" else read_torch_file(path)
+    except Exception as error:  # a damaged pickle can raise anything
+        raise UserError(
+            f"{path} is damaged, or is not a state dict ({gist(error)}). Fetch it again. "
+            "Of a model in PyTorch, save its state_dict()."
+        ) from None
     # Training scripts wrap the model in these.
     return {re.sub(r"^(module\.)?(model\.)?", "", key): value for key, value in state.items()}
-
-
-def _read_torch_file(path: Path) -> dict[str, np.ndarray]:
-    try:
-        import torch
-    except ImportError:
-        raise UserError(
-            f"Reading {path} needs `pip install torch`. A .safetensors file does not."
-        ) from None
-    try:
-        with torch.serialization.safe_globals([argparse.Namespace]):
-            saved = torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError):
-        raise UserError(
-            f"{path} is damaged, or holds more than tensors. Save its state_dict alone."
-        ) from None
-    state = saved.get("state_dict_ema") or saved.get("state_dict") or saved.get("model") or saved
-    return {key: tensor.float().numpy() for key, tensor in state.items()}
 
 
 def renamed(path: str, rules: Rules) -> str:

@@ -11,6 +11,7 @@ from ml_collections import ConfigDict
 from mrfpn_jax.config.parts import BACKBONES, is_resnet
 from mrfpn_jax.errors import UserError
 from mrfpn_jax.structures import Tree
+from mrfpn_jax.weights.hub import download
 from mrfpn_jax.weights.state_dicts import LEAF_NAMES, Rules, convert, read_state_dict, renamed
 
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -113,13 +114,9 @@ def _weights_file(name: str) -> Path:
 
 
 def _download(repository: str, file: str) -> Path:
-    from huggingface_hub import hf_hub_download  # slow to import
-
-    try:
-        return Path(hf_hub_download(repository, file))
-    except Exception as error:  # the client raises its HTTP library's errors too
-        raise UserError(
-            f"Could not get {repository} from Hugging Face ({type(error).__name__}). Check the id, "
-            f"or put {_WEIGHTS_FILE} and config.json from https://huggingface.co/{repository} in a "
-            "folder and set model.pretrained to that folder. model.pretrained=False needs neither."
-        ) from error
+    advice = (
+        f"Check the id, or put {_WEIGHTS_FILE} and config.json from "
+        f"https://huggingface.co/{repository} in a folder and set model.pretrained to that folder. "
+        "model.pretrained=False needs neither."
+    )
+    return download(repository, file, advice)

@@ -67,7 +67,11 @@ def import_torchvision(checkpoint: str | os.PathLike[str]) -> tuple[ConfigDict, 
 
     The R-CNNs lose the background's slot, so their label n is torchvision's n + 1.
     """
-    state = _in_todays_names(read_state_dict(Path(checkpoint)))
+    return from_torchvision(read_state_dict(Path(checkpoint)), Path(checkpoint))
+
+
+def from_torchvision(state: StateDict, checkpoint: Path) -> tuple[ConfigDict, Tree]:
+    state = _in_todays_names(state)
     has_head = _CLASSES + "cls_logits.bias" in state or _PREDICTOR + "cls_score.bias" in state
     if not (has_head and _BODY + "layer4.0.conv1.weight" in state):
         raise UserError(
@@ -77,7 +81,7 @@ def import_torchvision(checkpoint: str | os.PathLike[str]) -> tuple[ConfigDict, 
     model = config.model
     model.pretrained, model.freeze_bn, model.frozen_stages = False, True, 2
     model.neck.width, model.head.like_torchvision = len(state[_FPN + "layer_blocks.0.0.bias"]), True
-    if Path(checkpoint).stem in _WITHOUT_EPSILON:
+    if checkpoint.stem in _WITHOUT_EPSILON:
         model.bn_epsilon = 0.0
     fill_unset(config, default_conventions(model.backbone) | LONG_RUN_MODEL)
     return config, convert_torchvision(state, variable_shapes(build_detector(config)))

@@ -1,14 +1,12 @@
-"""Prints what our reader makes of a PyTorch file: its tensors' sums, or its refusal."""
+"""Saves tensors in the ways that PyTorch's users do, and one file that holds code."""
 
-import json
+import argparse
 import os
 import sys
 from pathlib import Path
 
 import torch
-
-from mrfpn_jax.errors import UserError
-from mrfpn_jax.weights.state_dicts import read_state_dict
+from safetensors.torch import save_file
 
 
 class MakesFolder:
@@ -20,10 +18,22 @@ class MakesFolder:
 
 
 if __name__ == "__main__":
-    file = Path(sys.argv[1])
-    if len(sys.argv) > 2:
-        torch.save({"state_dict": {}, "extra": MakesFolder(sys.argv[2])}, file)
-    try:
-        print(json.dumps({key: float(x.sum()) for key, x in read_state_dict(file).items()}))
-    except UserError as error:
-        print(json.dumps({"refused": str(error)}))
+    folder, shared = Path(sys.argv[1]), torch.randn(4, 6)
+    state = {
+        "turned": shared.T,
+        "part": shared[1:3, ::2],
+        "half": torch.randn(3).half(),
+        "brain": torch.randn(3).bfloat16(),
+        "count": torch.tensor(7),
+        "parameter": torch.nn.Parameter(
+            torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last)
+        ),
+    }
+    plain = {name: x.detach().float().contiguous().clone() for name, x in state.items()}
+    save_file(plain, folder / "state.safetensors")
+    torch.save(state, folder / "zip.pth")
+    torch.save(state, folder / "legacy.pth", _use_new_zipfile_serialization=False)
+    averaged = {f"module.{name}": x for name, x in state.items()}
+    extras = {"args": argparse.Namespace(lr=1), "code": MakesFolder(str(folder / "made"))}
+    torch.save({"state_dict": {}, "state_dict_ema": averaged, **extras}, folder / "training.pth")
+    torch.save(torch.nn.Linear(2, 2), folder / "module.pt")

@@ -18,6 +18,7 @@ from etils import epath
 
 from mrfpn_jax.console import progress
 from mrfpn_jax.data.cache import cached
+from mrfpn_jax.data.coco_names import COCO_IDS
 from mrfpn_jax.data.images import Header, read_header
 from mrfpn_jax.data.records import Objects, Source, Split
 from mrfpn_jax.data.sources.voc_xml import from_inclusive_pixels
@@ -35,8 +36,6 @@ PREFIX = "tfds:"
 _INFO = "dataset_info.json"
 _DOWNLOADS_AT_A_TIME = 8
 CLASS_COUNTS = {"coco/2014": 80, "coco/2017": 80, "voc/2007": 20, "voc/2012": 20}
-# The records number COCO's classes from 0, in the order of these ids.
-COCO_IDS = tuple(sorted(set(range(1, 91)) - {12, 26, 29, 30, 45, 66, 68, 69, 71, 83}))
 INSTALL_EXTRA = f"{shlex.quote(sys.executable)} -m pip install -e '.[prepare]'  # in the checkout"
 
 
@@ -164,7 +163,7 @@ def _read(folder: epath.Path, split: str, voc_year: int | None) -> Split:
     return Split(
         name=split,
         classes=tuple(builder.info.features["objects"]["label"].names),
-        class_ids=None if voc_year else COCO_IDS,
+        class_ids=None if voc_year else COCO_IDS,  # the records number them from 0, in order
         image_ids=index.ids,
         files=[f"{folder}/{file}" for file in index.files],
         sizes=sizes,

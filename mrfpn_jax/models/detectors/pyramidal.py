@@ -26,6 +26,7 @@ class Pyramidal(Detector):
     box_loss: str = "l1"
     box_weight: float = 1.0
     like_torchvision: bool = False
+    freeze: str = "none"  # or the parts that keep their weights and statistics: "backbone+neck"
     nms: Suppression = "hard"
     nms_iou: float = 0.5
     min_score: float = 0.05
@@ -34,11 +35,15 @@ class Pyramidal(Detector):
 
     @nn.nowrap
     def is_frozen(self, path: tuple[str, ...]) -> bool:
-        return path[0] == "backbone" and self.backbone.is_frozen(path[1:])
+        is_whole = path[0] in self.freeze.split("+")
+        return is_whole or (path[0] == "backbone" and self.backbone.is_frozen(path[1:]))
 
     @nn.nowrap
     def features(self, images: Array, train: bool) -> Pyramid:
-        pyramid = recomputing(self.neck, train, self.backbone.remat)(self.backbone(images, train))
+        maps = self.backbone(images, train and "backbone" not in self.freeze)
+        pyramid = recomputing(self.neck, train and "neck" not in self.freeze, self.backbone.remat)(
+            maps
+        )
         # A user's neck may give any order, and flax's own layers widen bfloat16.
         return {level: pyramid[level].astype(images.dtype) for level in sorted(pyramid)}
 

@@ -7,7 +7,13 @@ from jax import Array
 
 from mrfpn_jax.models.layers import BatchNorm, Norm, Pyramid
 from mrfpn_jax.models.necks.bifpn import BiFPN, Fusion, Projection
-from mrfpn_jax.models.necks.cam import Pooling, allocate_channels
+from mrfpn_jax.models.necks.cam import (
+    CHANNEL_WEIGHTS,
+    Pooling,
+    allocate_channels,
+    balanced_map,
+    channel_weights,
+)
 from mrfpn_jax.ops.padding import Padding
 from mrfpn_jax.ops.resize import halve
 
@@ -40,5 +46,8 @@ class MRFPN(nn.Module):
         )(inputs, train)
         if not self.cam:
             return fused
+        wants_weights = self.is_mutable_collection(CHANNEL_WEIGHTS) and not self.is_initializing()
+        if wants_weights and self.pooling != "none":
+            self.sow(CHANNEL_WEIGHTS, "cam", channel_weights(balanced_map(fused), self.pooling))
         residual = inputs if self.residual_from == "backbone" else fused
         return allocate_channels(fused, residual, self.pooling)

@@ -1,0 +1,1 @@
+"""Detections for pictures and video."""

@@ -1,0 +1,1 @@
+"""Trained models, wherever they are stored, and their weights in another model."""
