@@ -27,12 +27,13 @@ def compare(model: Detections, export: Detections) -> dict[str, Any]:
             rows = ours.valid[n] & ~is_tied & (scores > scores[-1] * (1 + 10 * _TIE))
             distance = abs(ours.boxes[n, rows, None] - theirs.boxes[n]).max(2)
             distance[(ours.labels[n, rows, None] != theirs.labels[n]) | ~theirs.valid[n]] = np.inf
-            nearest = distance.argmin(1)
+            # Soft NMS can keep one box twice, with two scores.
+            nearest = (distance + abs(scores[rows, None] - theirs.scores[n])).argmin(1)
             error = abs(scores[rows] - theirs.scores[n, nearest])
             if ours.masks is not None:
                 apart = abs(ours.masks[n, rows] - theirs.masks[n, nearest]).mean((1, 2))
                 error = np.maximum(error, apart)
-            box_errors.append(distance.min(1))
+            box_errors.append(distance[np.arange(len(nearest)), nearest])
             score_errors.append(error)
     boxes, scores = np.concatenate(box_errors), np.concatenate(score_errors)
     agree = (boxes <= BOX_PIXELS) & (scores <= SCORE)
