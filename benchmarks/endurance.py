@@ -1,9 +1,8 @@
-"""A long run with the default saves: what they cost, and whether the host's memory grows."""
+"""A long run: what its saves cost, and whether the host's memory grows."""
 
 import argparse
 import tempfile
 import time
-from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
@@ -23,22 +22,20 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=5000)
     parser.add_argument("--size", type=int, default=128)
     parser.add_argument("--batch", type=int, default=8)
+    parser.add_argument("--save-seconds", type=int, default=300, help="less gives more samples")
     args = parser.parse_args()
     config = mrfpn_jax.get_config("mrfpn_d0")
     config.data.update(source=args.source, image_size=args.size)
     config.train.update(steps=args.steps, batch_size=args.batch, optimizer="adamw")
+    usual, config.train.checkpoint_seconds = config.train.checkpoint_seconds, args.save_seconds
 
-    blocking, writing, resident, ends = list[float](), list[float](), list[int](), list[float]()
-    process, after_step = psutil.Process(), Recorder.after_step
+    saves, resident, ends = list[tuple[float, float]](), list[int](), list[float]()
+    process, after_step, write = psutil.Process(), Recorder.after_step, Saver._write
 
-    def timed(function: Callable[..., Any], seconds: list[float]) -> Callable[..., Any]:
-        def run(*arguments: Any) -> Any:
-            started = time.perf_counter()
-            result = function(*arguments)
-            seconds.append(time.perf_counter() - started)
-            return result
-
-        return run
+    def timed(*arguments: Any) -> None:
+        started = time.perf_counter()
+        write(*arguments)
+        saves.append((started, time.perf_counter()))
 
     def sampled(*arguments: Any) -> Any:
         resident.append(process.memory_info().rss)
@@ -47,20 +44,21 @@ def main() -> None:
 
     with (
         tempfile.TemporaryDirectory() as workdir,
-        mock.patch.object(Saver, "save", timed(Saver.save, blocking)),
-        mock.patch.object(Saver, "_write", timed(Saver._write, writing)),
-        mock.patch.object(Saver, "_keep_if_best", timed(Saver._keep_if_best, writing)),
+        mock.patch.object(Saver, "_write", timed),
         mock.patch.object(Recorder, "after_step", sampled),
     ):
         mrfpn_jax.train(config, workdir)
-    whole = time.perf_counter() - ends[0]
-    print(f"{whole:.0f} s from the first step; a step takes {np.median(np.diff(ends)):.3f} s")
-    print(f"A save holds up the steps for {np.median(blocking):.3f} s")
-    # As if the steps stood still while a checkpoint is written.
-    print(
-        f"{len(blocking)} checkpoints and the best took {sum(writing):.1f} s to write: "
-        f"at most {(sum(writing) + sum(blocking)) / whole:.2%} of the run"
-    )
+    step, lost = float(np.median(np.diff(ends))), []
+    for first, last in np.searchsorted(ends, saves).tolist():
+        if 0 < first < last - 1 < len(ends) - 1:  # steps went on beside it, not an evaluation
+            lost.append(ends[last] - ends[first - 1] - (last - first + 1) * step)
+    writing = np.median(np.diff(saves))
+    print(f"A step takes {step:.3f} s, and a checkpoint {writing:.1f} s in the background")
+    if lost:
+        print(
+            f"Each of {len(lost)} saves delayed the steps by {np.mean(lost):.2f} s on average: "
+            f"{np.mean(lost) / usual:.2%} of a run that saves every {usual} s"
+        )
     medians = (f"{np.median(part) / 1e6:.0f}" for part in np.array_split(resident, _PARTS))
     print(f"Resident MB in each tenth of the run: {' '.join(medians)}")
 
