@@ -1,5 +1,6 @@
 """Saves checkpoints in the background, and drops an old one only once a newer is whole."""
 
+import gc
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -9,6 +10,7 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from mrfpn_jax.console import say
+from mrfpn_jax.devices import release_memory
 from mrfpn_jax.files import storage_errors
 from mrfpn_jax.lease import Lease
 from mrfpn_jax.training import checkpoints
@@ -67,6 +69,9 @@ class Saver:
         # Extending a run must not cost the weights that it had ended with.
         kept = {*newest, *(self._train.extended_from or ())}
         checkpoints.prune(self._folder, checkpoint.step, kept)
+        # Orbax leaves megabytes in cycles and fragments, which would add up over days.
+        gc.collect()
+        release_memory()
 
     def _keep_if_best(self, step: int, score: float) -> None:
         """The best is for use and not for resuming, so it leaves out the optimizer."""
