@@ -23,10 +23,14 @@ _SETTLED_NS = 2_100_000_000
 
 
 @functools.cache
+def sources_digest(package: Path) -> bytes:
+    sources = sorted(package.rglob("*.py"))
+    return xxhash.xxh3_128_digest(b"".join(source.read_bytes() for source in sources))
+
+
 def _readers_digest() -> bytes:
     """A change to any reader empties the cache."""
-    sources = sorted(Path(__file__).parent.rglob("*.py"))
-    return xxhash.xxh3_128_digest(b"".join(source.read_bytes() for source in sources))
+    return sources_digest(Path(__file__).parent)
 
 
 def mapped(file: str | os.PathLike[str]) -> memoryview:

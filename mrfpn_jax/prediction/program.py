@@ -7,13 +7,12 @@ from typing import Any
 
 import jax
 import numpy as np
-import xxhash
 from ml_collections import ConfigDict
 
 import mrfpn_jax
 from mrfpn_jax.config.keys import flatten
 from mrfpn_jax.config.parts import NECKS
-from mrfpn_jax.data.cache import cached
+from mrfpn_jax.data.cache import cached, sources_digest
 from mrfpn_jax.devices import Devices
 from mrfpn_jax.garbage import without_collection
 from mrfpn_jax.runs import library_versions
@@ -83,7 +82,6 @@ class Program:
 
 @functools.cache
 def _code_digest() -> bytes:
-    sources = sorted(Path(mrfpn_jax.__file__).parent.rglob("*.py"))
     settings = [jax.config.values[x] for x in ("jax_default_matmul_precision", "jax_enable_x64")]
     environment = json.dumps([library_versions(), settings]).encode()
-    return xxhash.xxh3_128_digest(b"".join([environment, *map(Path.read_bytes, sources)]))
+    return environment + sources_digest(Path(mrfpn_jax.__file__).parent)
