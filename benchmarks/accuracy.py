@@ -33,6 +33,7 @@ _SMALL_SET_OPTIMIZERS = (
     *(f"adamw {rate}" for rate in (0.002, 0.004, 0.008)),
     *(f"sgd {rate}" for rate in (0.03, 0.1, 0.3)),
 )
+_OUR_IMAGES = (4_000, 5_600, 7_504, 15_000, 30_000)
 _BATCH = 8
 _ON_GPU = "GPU"  # in place of the minutes
 
@@ -55,11 +56,12 @@ def _measured() -> dict[str, list[str]]:
 
 def _jobs(measured: dict[str, list[str]]) -> list[Job]:
     tuning = [Job(_TUNING, _PEER, 6_000, f"adamw {rate}") for rate in _TUNING_RATES]
-    jobs = [*tuning, *(Job(_VOC, _OURS, images) for images in (4_000, 7_504, 15_000, 30_000))]
+    jobs = [*tuning, *(Job(_VOC, _OURS, images) for images in _OUR_IMAGES)]
     if tried := [job for job in tuning if job.name in measured]:
         # The tuning runs are short, which favours high rates, so the peer also gets its second.
         best = sorted(tried, key=lambda job: -float(measured[job.name][0]))[:2]
-        jobs += [Job(_VOC, _PEER, n, job.optimizer) for n in (7_504, 30_000) for job in best]
+        full = {job: Job(_VOC, _PEER, 30_000, job.optimizer) for job in tried}
+        jobs += [run for job, run in full.items() if job in best or run.name in measured]
         jobs += [Job(_VOC, x, n, _PAPERS_OPTIMIZER) for x in _PAPERS for n in (15_000, 30_000)]
     for data in ("bccd", "chess", "aquarium"):
         jobs.append(Job(data, _OURS, 2_400))
