@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from effdet import DetBenchPredict, DetBenchTrain, EfficientDet, get_efficientdet_config
+from effdet.anchors import AnchorLabeler, Anchors
 from tqdm import tqdm
 
 from benchmarks.peer_worker import keep_memory
@@ -27,6 +28,7 @@ from mrfpn_jax.data.plan import Plan
 from mrfpn_jax.data.records import Split
 from mrfpn_jax.evaluation.results import Results
 from mrfpn_jax.evaluation.scores import scores
+from mrfpn_jax.structures import Batch
 
 _MEAN_AND_STD = 255 * torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
 
@@ -55,6 +57,18 @@ def _model(config: Any, classes: int) -> EfficientDet:
     return model
 
 
+def _targets(batch: Batch, labeler: AnchorLabeler, device: str) -> dict[str, torch.Tensor]:
+    """Anchors are matched on the host, as effdet's training script does by default."""
+    classes, boxes, positives = labeler.batch_label_anchors(
+        torch.as_tensor(batch.boxes[..., [1, 0, 3, 2]]),
+        torch.as_tensor(np.where(batch.valid, batch.labels + 1, -1)).float(),
+    )
+    targets = {"label_num_positives": positives}
+    for level, of_level in enumerate(zip(classes, boxes, strict=True)):
+        targets[f"label_cls_{level}"], targets[f"label_bbox_{level}"] = of_level
+    return {name: x.to(device, non_blocking=True) for name, x in targets.items()}
+
+
 def _train(model: EfficientDet, split: Split, config: Any, device: str) -> None:
     train, data = config.train, config.data
     groups = [
@@ -77,14 +91,11 @@ def _train(model: EfficientDet, split: Split, config: Any, device: str) -> None:
     plan = Plan(split.upright_sizes, data.image_size, train.batch_size, config.seed, train.steps)
     images = TrainingImages(split, data.image_size, Augmentation(data.scale_range, data.flip))
     examples = images.examples(plan.draws(), split.objects.most_in_an_image())
-    bench = DetBenchTrain(model).to(device).train()
+    bench = DetBenchTrain(model, create_labeler=False).to(device).train()
+    labeler = AnchorLabeler(Anchors.from_config(model.config), model.config.num_classes)
     with batches(examples, train.batch_size, lambda batch: batch, threads=1) as stream:
         for batch in tqdm(stream, total=train.steps, mininterval=10):
-            labels = np.where(batch.valid, batch.labels + 1, -1)
-            targets = {
-                "bbox": torch.as_tensor(batch.boxes[..., [1, 0, 3, 2]], device=device),
-                "cls": torch.as_tensor(labels, device=device).float(),
-            }
+            targets = _targets(batch, labeler, device)
             optimizer.zero_grad()
             bench(_standardised(batch.images, batch.sizes, device), targets)["loss"].backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), train.clip_norm, foreach=True)
