@@ -21,6 +21,7 @@ import numpy as np
 from benchmarks.plot import svg
 from benchmarks.worker import PEER_PYTHON
 from mrfpn_jax.reporting.charts import chart
+from mrfpn_jax.weights.hub import download
 
 _ROOT = Path(__file__).parents[1]
 _PAGE, _PLOT = _ROOT / "docs/mrfpn-plus.md", _ROOT / "docs/images/accuracy.svg"
@@ -34,6 +35,7 @@ _SMALL_SET_OPTIMIZERS = (
     *(f"sgd {rate}" for rate in (0.03, 0.1, 0.3)),
 )
 _OUR_IMAGES = (4_000, 5_600, 7_504, 15_000, 30_000)
+_WEIGHTS = "timm/tf_efficientnet_b0.ns_jft_in1k"
 _BATCH = 8
 _ON_GPU = "GPU"  # in place of the minutes
 
@@ -98,6 +100,7 @@ def _run(job: Job, args: argparse.Namespace, scratch: Path) -> list[str]:
         command += [f"--workdir={scratch}", *(f"--config.{k}={v}" for k, v in settings.items())]
     # A timed run finds only the downloaded weights in its caches.
     environment.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
+    environment["HF_HUB_OFFLINE"] = "1"
     if not args.gpu:
         environment["XDG_CACHE_HOME"] = str(scratch / "cache")
     started = time.perf_counter()
@@ -130,6 +133,7 @@ def main() -> None:
     parser.add_argument("--gpu", type=int, metavar="N", help="N runs at a time share it, untimed")
     parser.add_argument("--peer-python", default=PEER_PYTHON)
     args, writing = parser.parse_args(), threading.Lock()
+    download(_WEIGHTS, "model.safetensors", "Both sides start from it.")
 
     def record(job: Job) -> None:
         with tempfile.TemporaryDirectory() as scratch:
