@@ -1,4 +1,5 @@
 VENV ?= .venv
+PYTHON ?= python$(shell cat .python-version)
 PEERS := .venv-peers
 SETUP := requirements.txt pyproject.toml .python-version launch/setup.sh
 
@@ -40,7 +41,10 @@ $(VENV)/.dev: $(SETUP)
 	launch/setup.sh $(VENV) dev
 	@touch $@ $(VENV)/.installed
 
+# uv installs these 8 GB in one minute, where pip takes eight.
 $(PEERS)/.installed: $(SETUP) tests/peers/requirements.txt
-	ACCELERATOR=cpu launch/setup.sh $(PEERS) prepare
-	$(PEERS)/bin/pip install --quiet -r tests/peers/requirements.txt
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/pip install --quiet uv
+	$(PEERS)/bin/uv pip install --quiet --no-cache --python $(PEERS) \
+		--editable ".[prepare]" --requirements tests/peers/requirements.txt
 	@touch $@

@@ -2,6 +2,7 @@ import os
 import subprocess
 from pathlib import Path
 
+import jax
 import pytest
 
 from mrfpn_jax.errors import UserError
@@ -46,6 +47,16 @@ def private_cache(tmp_path_factory):
         patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(usual / "huggingface")))
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="module")
+def quick_compiles():
+    """For files that take few steps, and test logic. The parity tests keep the real compiler."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # for the processes that they start
+        jax.config.update("jax_disable_most_optimizations", True)
+        yield
+        jax.config.update("jax_disable_most_optimizations", False)
 
 
 @pytest.fixture(scope="session")

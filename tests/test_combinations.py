@@ -16,19 +16,14 @@ from mrfpn_jax.models.build import build_detector
 from mrfpn_jax.models.variables import variable_shapes
 from tests.tiny import combined, random_variables, shapes_batch, shrink_backbones
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 COMPILED = {}
 
 
 @pytest.fixture(autouse=True)
 def small_backbones(monkeypatch):
     shrink_backbones(monkeypatch)
-
-
-@pytest.fixture(scope="module", autouse=True)
-def quick_compiles():
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
 
 
 def compiled_once(choices, call, arguments, options, context):

@@ -14,7 +14,7 @@ from mrfpn_jax.config.loading import shipped_configs
 from mrfpn_jax.config.validation import validated
 from mrfpn_jax.main import main
 from tests.helpers import ROOT
-from tests.tiny import tiny_config
+from tests.tiny import shrink_backbones, tiny_config
 
 
 def derived(name, images, **settings):
@@ -250,7 +250,8 @@ def test_mask_rcnn_has_torchvisions_parameters_but_the_backgrounds_box_and_mask(
     assert report["parts"]["mask_head"]["flops"] == 100 * 14**2 * 256 * (36 * 256 + 4 * 256 + 4)
 
 
-def test_summary_times_the_model_and_its_neck():
+def test_summary_times_the_model_and_its_neck(monkeypatch):
+    shrink_backbones(monkeypatch)
     report = mrfpn_jax.summary(tiny_config(), time=True)
     assert report["fps"] > 0
     assert report["neck_seconds"] > 0

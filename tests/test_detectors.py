@@ -22,6 +22,8 @@ from tests.tiny import (
     shrink_backbones,
 )
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 HEADS = ["efficientdet", "retinanet", "fcos", "fcos_improved", "atss", "soft_label"]
 
 

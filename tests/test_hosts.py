@@ -19,6 +19,8 @@ from tests.datasets import coco, scene, write_files, write_picture
 from tests.helpers import flags, read_json, read_metrics
 from tests.jobs import SHRUNKEN, alone, hosts, logged_step, whole_checkpoints
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 BATCH, STEPS, HALF_EMPTY_STEPS, IMAGES = 8, 14, 2, 40
 ABORTED = -signal.SIGABRT  # JAX's own way to end a process whose peer is gone
 MODELS = {
@@ -35,11 +37,6 @@ MODELS = {
         "train.learning_rate": 1e-3,
     },
 }
-
-
-@pytest.fixture(autouse=True)
-def quick_compiles(monkeypatch):
-    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
 
 def write_data(root):

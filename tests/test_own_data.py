@@ -14,6 +14,8 @@ from tests import tiny
 from tests.datasets import write_files
 from tests.helpers import read_json, read_metrics
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 STEPS = 10
 
 
@@ -30,6 +32,13 @@ def request(source):
 def labelled(numbers):
     lines = {f"{n}.txt": f"{n % 2} .5 .5 .{3 + n % 5} .6" for n in numbers}
     return {f"{n}.jpg": None for n in numbers} | lines
+
+
+@pytest.fixture(scope="module", autouse=True)
+def small_backbones():
+    with pytest.MonkeyPatch.context() as patch:
+        tiny.shrink_backbones(patch)
+        yield
 
 
 @pytest.fixture(scope="module")

@@ -23,6 +23,8 @@ from tests import tiny
 from tests.helpers import digests, flags, read_json, read_metrics
 from tests.jobs import SHRUNKEN, alone, checkpoint, logged_step, whole_checkpoints
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 SAVING = {"train.checkpoint_every": 4}
 
 

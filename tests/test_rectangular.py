@@ -12,6 +12,8 @@ from tests.datasets import write_files, write_picture
 from tests.helpers import read_json, read_metrics
 from tests.tiny import shrink_backbones
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 def test_it_compiles_each_shape_at_the_start_and_resumes_exactly(tmp_path, monkeypatch, capsys):
     shrink_backbones(monkeypatch)

@@ -18,6 +18,8 @@ from mrfpn_jax.training.step import jit_train_step
 from tests.helpers import ROOT
 from tests.tiny import combined, random_variables, shapes_batch, shrink_backbones
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 CASES = {
     "atss": ("resnext101_32x8d", "fpn", "atss"),
     "mask_rcnn": ("resnet18", "mgfpn", "mask_rcnn"),

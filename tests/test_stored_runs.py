@@ -20,6 +20,8 @@ from mrfpn_jax.training import trainer
 from tests.datasets import write_coco
 from tests.helpers import read_json, read_metrics
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 ARCHIVES = Path(__file__).parent / "stored_runs"
 SETTINGS = {
     "model.backbone": "resnet18",

@@ -204,6 +204,8 @@ def test_tiles_find_what_the_whole_picture_is_too_small_for(detector):
     assert hits(tiled).any(1).mean() > 0.75 > 0.3 > hits(detector(mosaic)).any(1).mean()
     times = (hits(tiled) & (own.labels[:, None] == tiled.class_indices)).sum(1)
     assert 1 <= times[times > 0].mean() < 1.1, "each object is seen by up to four tiles"
+    one_by_one = sum(len(detector(pixels(n))) for n in range(20))
+    assert len(tiled) < 1.5 * one_by_one, "tiles add few false ones to the model's own"
 
 
 def test_onnx_runtime_alone_reproduces_the_model(run, detector, tmp_path):
