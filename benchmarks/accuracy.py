@@ -133,7 +133,8 @@ def main() -> None:
     parser.add_argument("--gpu", type=int, metavar="N", help="N runs at a time share it, untimed")
     parser.add_argument("--peer-python", default=PEER_PYTHON)
     args, writing = parser.parse_args(), threading.Lock()
-    download(_WEIGHTS, "model.safetensors", "Both sides start from it.")
+    for file in ("config.json", "model.safetensors"):
+        download(_WEIGHTS, file, "Both sides start from it.")
 
     def record(job: Job) -> None:
         with tempfile.TemporaryDirectory() as scratch:
