@@ -9,6 +9,7 @@ from mrfpn_jax.errors import UserError
 from mrfpn_jax.weights.hub import LONGEST_WAIT_SECONDS, download
 from tests.buckets import emulated_bucket
 from tests.helpers import ROOT
+from tests.tiny import shrink_backbones
 
 # These files take minutes. Started last, one would leave the other process idle.
 SLOW = (
@@ -46,6 +47,13 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(usual / "huggingface")))
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="module")
+def small_backbones():
+    with pytest.MonkeyPatch.context() as patch:
+        shrink_backbones(patch)
         yield
 
 

@@ -14,16 +14,11 @@ import pytest
 from mrfpn_jax.config.parts import NECKS
 from mrfpn_jax.models.build import build_detector
 from mrfpn_jax.models.variables import variable_shapes
-from tests.tiny import combined, random_variables, shapes_batch, shrink_backbones
+from tests.tiny import combined, random_variables, shapes_batch
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = pytest.mark.usefixtures("quick_compiles", "small_backbones")
 
 COMPILED = {}
-
-
-@pytest.fixture(autouse=True)
-def small_backbones(monkeypatch):
-    shrink_backbones(monkeypatch)
 
 
 def compiled_once(choices, call, arguments, options, context):

@@ -19,17 +19,11 @@ from tests.tiny import (
     random_variables,
     sample_in_a_fixed_order,
     shapes_batch,
-    shrink_backbones,
 )
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = pytest.mark.usefixtures("quick_compiles", "small_backbones")
 
 HEADS = ["efficientdet", "retinanet", "fcos", "fcos_improved", "atss", "soft_label"]
-
-
-@pytest.fixture(autouse=True)
-def small_backbones(monkeypatch):
-    shrink_backbones(monkeypatch)
 
 
 def frozen(head, **more):

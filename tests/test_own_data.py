@@ -14,17 +14,14 @@ from tests import tiny
 from tests.datasets import write_files
 from tests.helpers import read_json, read_metrics
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = pytest.mark.usefixtures("small_backbones")
 
-STEPS = 10
+STEPS = 40
 
 
 def request(source):
     config = mrfpn_jax.get_config("quickstart")
-    override(
-        config,
-        tiny.SETTINGS | {"train.steps": STEPS, "train.checkpoint_every": 5, "data.threads": 1},
-    )
+    override(config, tiny.SETTINGS | {"train.steps": STEPS, "eval.every": 20, "data.threads": 1})
     config.data.source = source
     return config
 
@@ -32,13 +29,6 @@ def request(source):
 def labelled(numbers):
     lines = {f"{n}.txt": f"{n % 2} .5 .5 .{3 + n % 5} .6" for n in numbers}
     return {f"{n}.jpg": None for n in numbers} | lines
-
-
-@pytest.fixture(scope="module", autouse=True)
-def small_backbones():
-    with pytest.MonkeyPatch.context() as patch:
-        tiny.shrink_backbones(patch)
-        yield
 
 
 @pytest.fixture(scope="module")
@@ -104,7 +94,7 @@ def test_a_run_resumes_without_the_images_that_it_lost(root, finished, capsys):
     assert "Skipping image" in told
     before, after = (read_metrics(folder / "run") for folder in (finished, root))
     masked = [line["masked_images"] for line in after]
-    assert 1 <= sum(masked) <= 4
+    assert 2 * 4 <= sum(masked) <= 2 * 7, "two images, in five and a half epochs"
     untouched = np.flatnonzero(masked)[0]
     assert [x["loss"] for x in after[:untouched]] == [x["loss"] for x in before[:untouched]]
     assert not any(line["skipped_steps"] for line in after)

@@ -10,6 +10,8 @@ import mrfpn_jax
 from mrfpn_jax.main import main
 from tests.helpers import ROOT, flags, read_json, read_metrics
 
+pytestmark = pytest.mark.usefixtures("small_backbones")
+
 EXAMPLE = re.search(r"```python\n(.*?)```", (ROOT / "docs/own-neck.md").read_text(), re.S)[1]
 SETTINGS = flags(
     {"model.neck.options.gate_size": 5, "train.checkpoint_every": 45, "train.log_every": 5}

@@ -29,6 +29,8 @@ from tests import tiny
 from tests.datasets import write_coco
 from tests.helpers import digests, plain_iou, read_json, read_metrics
 
+pytestmark = pytest.mark.usefixtures("small_backbones")
+
 VAL = shapes.source().splits["val"]()
 SETTINGS = tiny.SETTINGS | {"train.steps": 120, "eval.every": 60, "model.stochastic_depth": 0}
 # As another program would use the file, in a process that cannot import jax.
@@ -51,13 +53,6 @@ def request(**settings):
     config = mrfpn_jax.get_config("quickstart")
     override(config, SETTINGS | {key.replace("__", "."): x for key, x in settings.items()})
     return config
-
-
-@pytest.fixture(scope="module", autouse=True)
-def small_backbones():
-    with pytest.MonkeyPatch.context() as patch:
-        tiny.shrink_backbones(patch)
-        yield
 
 
 @pytest.fixture(scope="module")

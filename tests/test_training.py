@@ -29,6 +29,8 @@ from tests.helpers import (
 )
 from tests.jobs import ON_CPU, SHRUNKEN, checkpoint
 
+pytestmark = pytest.mark.usefixtures("small_backbones")
+
 ON_FOUR = {**ON_CPU, "JAX_NUM_CPU_DEVICES": "4"}
 
 
@@ -36,11 +38,6 @@ def tiny_request(**settings):
     config = mrfpn_jax.get_config("quickstart")
     override(config, tiny.SETTINGS | {key.replace("__", "."): v for key, v in settings.items()})
     return config
-
-
-@pytest.fixture(autouse=True)
-def small_backbones(monkeypatch):
-    tiny.shrink_backbones(monkeypatch)
 
 
 @pytest.fixture(scope="module")

@@ -20,16 +20,11 @@ from mrfpn_jax.models.build import build_detector
 from mrfpn_jax.models.variables import variable_shapes
 from tests.datasets import write_coco, write_voc
 from tests.helpers import pycocotools_figures, random_boxes, read_json, read_metrics
-from tests.tiny import blank_batch, combined, random_variables, shrink_backbones
+from tests.tiny import blank_batch, combined, random_variables
+
+pytestmark = pytest.mark.usefixtures("small_backbones")
 
 FEW = {"model__head__roi_samples": 32, "model__head__train_proposals": 100}
-
-
-@pytest.fixture(scope="module", autouse=True)
-def small_backbones():
-    with pytest.MonkeyPatch.context() as patch:
-        shrink_backbones(patch)
-        yield
 
 
 def test_empty_crowded_and_unreadable_images():
