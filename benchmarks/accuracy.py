@@ -29,7 +29,7 @@ _TABLE = re.compile(r"(?s)(?<=<!-- runs -->\n).*?(?=\n<!-- runs -->)")
 _HEADER = "| data | model | images | optimizer | AP | AP50 | minutes |\n|-|-|-|-|-|-|-|\n"
 _VOC, _TUNING = "voc2007_small", "voc2007_small, train → val"
 _PEER, _OURS, _PAPERS = "effdet", "mrfpn_plus_d0", ("mrfpn_d0", "efficientdet_d0")
-_TUNING_RATES, _PAPERS_OPTIMIZER = (0.001, 0.002, 0.004, 0.008, 0.016), "adamw 0.004"
+_TUNING_RATES, _PAPERS_OPTIMIZER = (0.001, 0.002, 0.004, 0.008), "adamw 0.004"
 _SMALL_SET_OPTIMIZERS = (
     *(f"adamw {rate}" for rate in (0.004, 0.008, 0.016)),
     *(f"sgd {rate}" for rate in (0.03, 0.1, 0.3)),
