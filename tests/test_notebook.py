@@ -7,8 +7,6 @@ from nbclient import NotebookClient
 
 from tests.helpers import ROOT, read_json
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 SMALL = """
 import pytest
 from tests import tiny
@@ -33,6 +31,7 @@ def execute(folder, settings, monkeypatch, checkpoint=None):
 
 
 def test_the_notebook_runs(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     execute(tmp_path, SMALL, monkeypatch)
     assert read_json(tmp_path / "runs/first_run/eval.json")["step"] == 6
 

@@ -93,7 +93,8 @@ def test_a_killed_run_ends_as_an_unbroken_one(finished, tmp_path):
 
 
 @pytest.mark.long
-def test_twenty_kills(tmp_path, record_property):
+def test_twenty_kills(tmp_path, record_property, monkeypatch):
+    monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")  # it takes many steps
     random, steps = np.random.default_rng(1), 240
     settings = tiny.SETTINGS | SAVING | {"train.steps": steps}
     whole, run = tmp_path / "whole", tmp_path / "run"
